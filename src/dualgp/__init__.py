@@ -1,0 +1,1 @@
+"""Sparse Gaussian processes in JAX, trained through their likelihood sites."""

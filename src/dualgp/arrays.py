@@ -1,0 +1,95 @@
+"""Turn whatever users pass into float64 arrays, or say why it cannot be done.
+
+Values are checked with NumPy, on concrete arrays only: that compiles nothing, and under a user's
+`jit` there is nothing to look at but shapes.
+"""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+#: A NumPy or JAX array, a number, a (nested) list, or a numeric data frame or series.
+ArrayLike: TypeAlias = Any
+
+
+def require_x64() -> None:
+    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise RuntimeError(
+            "dualgp works in float64, but JAX is in 32-bit mode. Before building a model, run: "
+            'jax.config.update("jax_enable_x64", True)'
+        )
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_float(name: str, value: ArrayLike) -> Any:
+    """`value` in float64: a NumPy array if it is concrete, and a JAX one if it is traced."""
+    try:
+        if isinstance(value, np.ma.MaskedArray):
+            return value.astype(np.float64).filled(np.nan)
+        array = np.asarray(value)
+        if array.dtype.kind in "cmMSU":
+            raise TypeError(f"its dtype is {array.dtype}")
+        return array.astype(np.float64, copy=False)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value, dtype=jnp.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a rectangular array of real numbers, but {error}. Encode text, "
+            "categories and dates as numbers, and drop or fill missing values."
+        ) from error
+
+
+def to_device(array: Any) -> Array:
+    """A JAX array that later changes to a NumPy `array` cannot reach."""
+    require_x64()
+    return array if isinstance(array, jax.Array) else jax.device_put(np.array(array, order="C"))
+
+
+def require(name: str, values: Any, valid: Any, expected: str, remedy: str = "") -> None:
+    """Raise unless `valid` holds everywhere, naming the first entry of `values` where it fails."""
+    if is_traced(valid) or np.all(valid):
+        return
+    bad = np.argwhere(~np.asarray(valid))
+    where = f" at index {bad[0].tolist()} ({len(bad)} in all)" if np.ndim(valid) else ""
+    found = np.asarray(values)[tuple(bad[0])]
+    raise ValueError(f"{name} must be {expected}, but found {found}{where}. {remedy}".strip())
+
+
+def require_finite(name: str, values: Any, remedy: str = "") -> None:
+    if not is_traced(values):
+        require(name, values, np.isfinite(values), "finite", remedy)
+
+
+def as_columns(name: str, value: ArrayLike) -> Any:
+    """`value` as `(rows, columns)` in float64, where a vector is one column."""
+    array = as_float(name, value)
+    if array.ndim not in (1, 2) or 0 in array.shape[1:]:
+        raise ValueError(
+            f"{name} must have shape (rows, columns) or (rows,), but has shape {array.shape}."
+        )
+    return array[:, None] if array.ndim == 1 else array
+
+
+def as_inputs(name: str, value: ArrayLike, num_columns: int | None = None) -> Float[Array, "N D"]:
+    """Finite inputs as a JAX matrix, with `num_columns` columns if that is given."""
+    array = as_columns(name, value)
+    if num_columns is not None and array.shape[1] != num_columns:
+        raise ValueError(
+            f"{name} has {array.shape[1]} columns (shape {np.shape(value)}), but the model's "
+            f"inputs have {num_columns}. Pass one row per point, with shape (rows, {num_columns})."
+        )
+    require_finite(name, array, "Drop or fill those rows.")
+    unchanged = isinstance(value, jax.Array) and (value.shape, value.dtype) == (array.shape, "f8")
+    return value if unchanged else to_device(array)
+
+
+def require_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, but got {value!r}.")
+    return int(value)
