@@ -1,0 +1,33 @@
+"""Covariance functions. Combine them with `+` and `*`, or subclass `AbstractKernel`."""
+
+from dualgp.kernels.base import AbstractKernel, Constant, GramMatrix, Product, Sum
+from dualgp.kernels.features import RandomFeatures
+from dualgp.kernels.nonstationary import Deep, Linear, Polynomial
+from dualgp.kernels.stationary import (
+    RBF,
+    Matern12,
+    Matern32,
+    Matern52,
+    Periodic,
+    RationalQuadratic,
+    White,
+)
+
+__all__ = [
+    "RBF",
+    "AbstractKernel",
+    "Constant",
+    "Deep",
+    "GramMatrix",
+    "Linear",
+    "Matern12",
+    "Matern32",
+    "Matern52",
+    "Periodic",
+    "Polynomial",
+    "Product",
+    "RandomFeatures",
+    "RationalQuadratic",
+    "Sum",
+    "White",
+]
