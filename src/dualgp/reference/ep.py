@@ -130,7 +130,8 @@ def ep_logit(
     if not converged:
         warnings.warn(
             f"EP has not converged after {max_sweeps} sweeps: the last change was "
-            f"{changes[-1]:.2g}, and tol is {tol:g}. Raise max_sweeps.",
+            f"{changes[-1]:.2g}, and tol is {tol:g}. Raise max_sweeps, or centre the columns of "
+            "design if they are nearly collinear.",
             RuntimeWarning,
             stacklevel=2,
         )
