@@ -30,7 +30,7 @@ def as_active_dims(value: Any) -> tuple | None:
 
 def active_columns(owner: Any, num_columns: int) -> list[int]:
     """The positions that `owner.active_dims` picks among `num_columns` columns."""
-    dims, everything = owner.active_dims, range(num_columns)
+    dims, everything = as_active_dims(owner.active_dims), range(num_columns)
     if dims is None:
         return list(everything)
     if dims[0] == _OPEN_SLICE:

@@ -1,4 +1,8 @@
-"""Scaled squared distances, with a derivative that costs only skinny matrix products."""
+"""Scaled squared distances, with derivatives that cost one pass and skinny matrix products.
+
+Nothing here holds an `M x N x D` array, and column `j` of a result depends on `X2[j]` alone.
+The rules are `custom_jvp`s, so forward mode and higher derivatives work too.
+"""
 
 import functools
 import operator
@@ -7,40 +11,102 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
+#: Beyond this, a matrix product is much faster to run and to compile than plain differences.
 _MAX_UNROLLED_COLUMNS = 16
+
+#: A column spanning more lengthscales than this would cancel over 5 digits in a matrix product.
+_MAX_EXPANDED_SPAN = 300.0
 
 
 @jax.custom_jvp
 def squared_distance(
     X1: Float[Array, "M D"], X2: Float[Array, "N D"], precision: Float[Array, " D"]
 ) -> Float[Array, "M N"]:
-    """`Σ_d precision_d (X1_id - X2_jd)²`."""
-    if X1.shape[1] <= _MAX_UNROLLED_COLUMNS:
-        terms = [p * (a[:, None] - b) ** 2 for p, a, b in zip(precision, X1.T, X2.T, strict=True)]
-        return functools.reduce(operator.add, terms)
+    """`r²_ij = Σ_d precision_d (X1_id - X2_jd)²`, which is exactly zero for equal rows."""
+    distance = _unrolled if X1.shape[1] <= _MAX_UNROLLED_COLUMNS else _expanded
+    return distance(X1, X2, precision)
+
+
+@jax.custom_jvp
+def squared_exponential(
+    X1: Float[Array, "M D"],
+    X2: Float[Array, "N D"],
+    precision: Float[Array, " D"],
+    variance: Float[ArrayLike, ""],
+) -> Float[Array, "M N"]:
+    """`variance · exp(-r²/2)`. Its own rule gets the variance's derivative with no extra pass."""
+    return variance * jnp.exp(-0.5 * squared_distance(X1, X2, precision))
+
+
+def centred(
+    X1: Float[Array, "M D"], X2: Float[Array, "N D"]
+) -> tuple[Float[Array, "M D"], Float[Array, "N D"]]:
+    """Both inputs relative to the first row of `X1`, which removes offsets such as timestamps'."""
+    origin = jax.lax.stop_gradient(X1[0]) if len(X1) else 0.0
+    return X1 - origin, X2 - origin
+
+
+def _unrolled(X1: Array, X2: Array, precision: Array) -> Array:
+    # XLA would fuse a plain transpose into the loop below, as strided loads that do not vectorise.
+    columns = jnp.eye(X2.shape[1]) @ X2.T
+    terms = [p * (a[:, None] - b) ** 2 for p, a, b in zip(precision, X1.T, columns, strict=True)]
+    return functools.reduce(operator.add, terms)
+
+
+def _expanded(X1: Array, X2: Array, precision: Array) -> Array:
     A, B = centred(X1, X2)
-    norms = (A**2 @ precision)[:, None] + B**2 @ precision
-    distance = norms - 2 * (A * precision) @ B.T
-    return jnp.where(distance < 2e-15 * norms, 0.0, distance)
+    wide = jnp.max(A**2, axis=0, initial=0.0) * precision > _MAX_EXPANDED_SPAN**2
+    scale = jnp.where(wide, 0.0, jnp.sqrt(precision))
+    A, B = A * scale, B * scale
+    norms = jnp.sum(A**2, axis=1)[:, None] + jnp.sum(B**2, axis=1)
+    distance = norms - 2 * (A @ B.T)
+    rounding = 1e-15 * X1.shape[1] ** 0.5 * norms
+    distance = jnp.where(distance < rounding, 0.0, distance)
+
+    def add_wide_column(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        wide, distance = state
+        d = jnp.argmax(wide)
+        return wide.at[d].set(False), distance + precision[d] * (X1[:, d, None] - X2[:, d]) ** 2
+
+    return jax.lax.while_loop(lambda state: state[0].any(), add_wide_column, (wide, distance))[1]
+
+
+def _distance_tangent(primals: Any, tangents: Any, offset: Any = 0.0) -> Array:
+    """The tangent of `r²`, plus a scalar `offset` that rides along in the same matrix product."""
+    X1, X2, p = primals
+    dA, dB, dp = map(_dense, tangents)
+    if X1.shape[1] == 1:
+        # As fast as a product, and exact on a series that spans any number of lengthscales.
+        gap = X1 - X2.T
+        return gap * (dp * gap + 2 * p * (dA - dB.T)) + offset
+
+    def with_ones(matrix: Array) -> Array:
+        return jnp.hstack([jnp.ones((len(matrix), 1)), matrix])
+
+    # Sums over rows or columns are written as products with ones, which XLA does faster.
+    A, B = centred(X1, X2)
+    slopes = dp * A + p * dA
+    by_row = jnp.sum(A * (slopes + p * dA), axis=1, keepdims=True) + offset
+    tangent = jnp.hstack([by_row, -2 * slopes]) @ with_ones(B).T
+    if isinstance(tangents[1], SymbolicZero):  # X2 is data, as it usually is.
+        return tangent + B**2 @ dp
+    by_column = jnp.sum(B * (dp * B + 2 * p * dB), axis=1, keepdims=True)
+    return tangent + with_ones(A) @ jnp.hstack([by_column, -2 * p * dB]).T
+
+
+def _dense(tangent: Any) -> Array:
+    return jnp.zeros(tangent.shape) if isinstance(tangent, SymbolicZero) else tangent
 
 
 @functools.partial(squared_distance.defjvp, symbolic_zeros=True)
-def _squared_distance_jvp(primals: Any, tangents: Any) -> Any:
-    X1, X2, precision = primals
-    dA, dB, dp = (jnp.zeros(t.shape) if isinstance(t, SymbolicZero) else t for t in tangents)
-    A, B = centred(X1, X2)
-    rows = jnp.sum(A * (dp * A + 2 * precision * dA), axis=1, keepdims=True)
-    left = jnp.hstack([rows, -2 * (dp * A + precision * dA), jnp.broadcast_to(dp, A.shape)])
-    tangent = left @ jnp.hstack([jnp.ones((len(B), 1)), B, B**2]).T
-    if not isinstance(tangents[1], SymbolicZero):
-        dB = 2 * precision * dB
-        right = jnp.hstack([jnp.sum(B * dB, axis=1, keepdims=True), -dB])
-        tangent += jnp.hstack([jnp.ones((len(A), 1)), A]) @ right.T
-    return squared_distance(*primals), tangent
+def _squared_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return squared_distance(*primals), _distance_tangent(primals, tangents)
 
 
-def centred(X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> tuple[Array, Array]:
-    centre = jax.lax.stop_gradient(jnp.mean(X1, axis=0))
-    return X1 - centre, X2 - centre
+@functools.partial(squared_exponential.defjvp, symbolic_zeros=True)
+def _squared_exponential_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value = squared_exponential(*primals)
+    offset = -2 * _dense(tangents[3]) / primals[3]
+    return value, -0.5 * value * _distance_tangent(primals[:3], tangents[:3], offset)

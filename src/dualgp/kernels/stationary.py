@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from dualgp.kernels.base import AbstractMatrixKernel
 from dualgp.kernels.columns import require_per_column, require_scalar
-from dualgp.kernels.distance import centred, squared_distance
+from dualgp.kernels.distance import centred, squared_distance, squared_exponential
 from dualgp.kernels.features import draw_waves, waves
 from dualgp.parameters import Learnable, PositiveReal, learnable
 
@@ -24,9 +24,6 @@ class AbstractRadialKernel(AbstractMatrixKernel):
     variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
 
     @abc.abstractmethod
-    def _correlation(self, r2: Float[Array, "M N"]) -> Float[Array, "M N"]: ...
-
-    @abc.abstractmethod
     def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
         """Draws of `s` such that `s N(0, I)` follows the spectral density."""
 
@@ -34,9 +31,8 @@ class AbstractRadialKernel(AbstractMatrixKernel):
         require_per_column(self, "lengthscale", num_columns)
         require_scalar(self, "variance")
 
-    def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
-        precision = jnp.broadcast_to(self.lengthscale**-2, X1.shape[1:])
-        return self.variance * self._correlation(squared_distance(X1, X2, precision))
+    def _precision(self, X: Float[Array, "N D"]) -> Float[Array, " D"]:
+        return jnp.broadcast_to(self.lengthscale**-2, X.shape[1:])
 
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
         return jnp.full(len(X), self.variance)
@@ -55,8 +51,8 @@ class AbstractRadialKernel(AbstractMatrixKernel):
 class RBF(AbstractRadialKernel):
     """`variance · exp(-r²/2)`, for infinitely smooth functions."""
 
-    def _correlation(self, r2: Float[Array, "M N"]) -> Float[Array, "M N"]:
-        return jnp.exp(-0.5 * r2)
+    def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
+        return squared_exponential(X1, X2, self._precision(X1), self.variance)
 
     def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
         return jnp.ones(count)
@@ -101,8 +97,8 @@ def _student_scales(key: Array, count: int, degrees_of_freedom: int) -> Float[Ar
 class Matern12(AbstractRadialKernel):
     """`variance · exp(-r)`, for functions that are continuous but nowhere differentiable."""
 
-    def _correlation(self, r2: Float[Array, "M N"]) -> Float[Array, "M N"]:
-        return _matern12(r2)
+    def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
+        return self.variance * _matern12(squared_distance(X1, X2, self._precision(X1)))
 
     def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
         return _student_scales(key, count, 1)
@@ -111,8 +107,8 @@ class Matern12(AbstractRadialKernel):
 class Matern32(AbstractRadialKernel):
     """`variance · (1 + √3 r) exp(-√3 r)`, for functions with one derivative."""
 
-    def _correlation(self, r2: Float[Array, "M N"]) -> Float[Array, "M N"]:
-        return _matern32(3 * r2)
+    def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
+        return self.variance * _matern32(squared_distance(X1, X2, 3 * self._precision(X1)))
 
     def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
         return _student_scales(key, count, 3)
@@ -121,8 +117,8 @@ class Matern32(AbstractRadialKernel):
 class Matern52(AbstractRadialKernel):
     """`variance · (1 + √5 r + 5r²/3) exp(-√5 r)`, for functions with two derivatives."""
 
-    def _correlation(self, r2: Float[Array, "M N"]) -> Float[Array, "M N"]:
-        return _matern52(5 * r2)
+    def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
+        return self.variance * _matern52(squared_distance(X1, X2, 5 * self._precision(X1)))
 
     def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
         return _student_scales(key, count, 5)
@@ -133,9 +129,13 @@ class RationalQuadratic(AbstractRadialKernel):
 
     alpha: Learnable = learnable(PositiveReal, "alpha", default=1.0)
 
-    def _correlation(self, r2: Float[Array, "M N"]) -> Float[Array, "M N"]:
+    def _check(self, num_columns: int) -> None:
+        super()._check(num_columns)
         require_scalar(self, "alpha")
-        return jnp.exp(-self.alpha * jnp.log1p(r2 * (0.5 / self.alpha)))
+
+    def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
+        scaled = squared_distance(X1, X2, self._precision(X1) / (2 * self.alpha))
+        return self.variance * jnp.exp(-self.alpha * jnp.log1p(scaled))
 
     def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
         return jnp.sqrt(jax.random.gamma(key, self.alpha, (count,)) / self.alpha)
@@ -164,7 +164,7 @@ class Periodic(AbstractMatrixKernel):
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
         A, B = map(self._on_circles, centred(X1, X2))
-        return self.variance * jnp.exp(-0.5 * squared_distance(A, B, jnp.ones(A.shape[1])))
+        return squared_exponential(A, B, jnp.ones(A.shape[1]), self.variance)
 
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
         return jnp.full(len(X), self.variance)

@@ -1,0 +1,188 @@
+"""Where to put the inducing inputs.
+
+Both methods work on a bounded random sample of the distinct rows, so beyond one scan for
+missing values their cost does not grow with the data. They return NumPy arrays.
+"""
+
+import collections
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from dualgp.arrays import ArrayLike, as_columns, as_inputs, require_count
+
+__all__ = ["greedy_variance", "kmeans"]
+
+Rows: TypeAlias = Float[np.ndarray, "_ _"]
+
+_SAMPLE_ENTRIES = 2**23  # The most numbers (64 MB) in a sample of rows.
+_BLOCK_ENTRIES = 2**17  # Blocks of this many numbers stay in cache.
+_LLOYD_ITERATIONS = 15
+_SHORTLIST_ROWS = 1024
+
+
+def kmeans(X: ArrayLike, num_inducing: Any, *, key: Any = None) -> Rows:
+    """Distinct k-means centres of `X`, found on standardised columns and returned in X's units.
+
+    If `X` has no more than `num_inducing` distinct rows, those are returned. `key` is a JAX key
+    or an integer; without one, every call gives the same result.
+    """
+    count, rng = require_count("num_inducing", num_inducing), _generator(key)
+    rows, weights = _sample_rows(X, count, min(160 * count, 2**15), rng)
+    if len(rows) <= count:
+        return rows
+
+    points = rows - rows[0]  # Exact for timestamps, and exactly zero in a constant column.
+    mean = weights @ points / weights.sum()
+    points -= mean
+    scale = np.sqrt(weights @ points**2 / weights.sum())
+    points /= np.where(scale > 0, scale, 1.0)
+
+    seeds = _seeds(points, weights, count, rng)
+    centres = _lloyd(points, weights, points[seeds]) * scale + mean + rows[0]
+    # Centres can coincide once rounded to X's units. The seeds cannot, so they fill any gap.
+    distinct = dict.fromkeys(_row_bytes(np.vstack([centres, rows[seeds]])))
+    return _from_bytes(distinct)[:count]
+
+
+def greedy_variance(X: ArrayLike, num_inducing: Any, kernel: Any, *, key: Any = None) -> Rows:
+    """Distinct rows of `X`, each the least explained by those before it (Burt et al. 2020).
+
+    This is a pivoted Cholesky factorisation of the Gram matrix, and the rows come in pivot order.
+    With over 1,024 distinct rows, pivots are taken in rounds from a shortlist that favours high
+    remaining variance. Few distinct rows and `key` are treated as in `kmeans`.
+    """
+    count, rng = require_count("num_inducing", num_inducing), _generator(key)
+    rows, _ = _sample_rows(X, count, min(2**24 // count, 2**15), rng)
+    kernel.check_columns(rows.shape[1])
+    if len(rows) <= count:
+        return rows
+
+    inputs = as_inputs("X", rows)
+    variance = np.array(kernel.diagonal(inputs))
+    # As with a model's jitter, the choice stays well defined past the kernel's numerical rank.
+    nugget = 1e-8 * variance.max() or 1.0
+    per_round = count if len(rows) <= _SHORTLIST_ROWS else -(-count // 16)
+    factor = np.empty((count, len(rows)))
+    chosen = np.empty(0, int)
+    while True:
+        done = factor[: len(chosen)]
+        priority = np.maximum(variance, 0.0) * rng.random(len(rows))
+        priority[chosen] = -1.0
+        shortlist = np.argsort(-priority)[: max(_SHORTLIST_ROWS, 4 * per_round)]
+        explained = done[:, shortlist]
+        residual = np.asarray(kernel.gram(rows[shortlist]).as_matrix()) - explained.T @ explained
+        new = min(per_round, count - len(chosen))
+        pivots, root = _pivoted_cholesky(residual, new, nugget, np.isin(shortlist, chosen))
+        chosen = np.concatenate([chosen, shortlist[pivots]])
+        if len(chosen) == count:
+            return rows[chosen]
+        cross = np.asarray(kernel.cross_covariance(rows[shortlist[pivots]], inputs))
+        update = np.linalg.inv(root) @ (cross - explained[:, pivots].T @ done)
+        factor[len(done) : len(chosen)] = update
+        variance -= np.einsum("ij,ij->j", update, update)
+
+
+def _pivoted_cholesky(
+    matrix: Rows, count: int, nugget: float, excluded: np.ndarray
+) -> tuple[Int[np.ndarray, " count"], Rows]:
+    """The first pivots of `matrix + nugget I`, and the lower Cholesky factor of their block."""
+    remaining = np.where(excluded, -np.inf, matrix.diagonal())
+    pivots, factor = np.empty(count, int), np.empty((count, len(matrix)))
+    for i in range(count):
+        pivot = pivots[i] = remaining.argmax()
+        root = np.sqrt(max(remaining[pivot], 0.0) + nugget)
+        factor[i] = (matrix[pivot] - factor[:i, pivot] @ factor[:i]) / root
+        factor[i, pivot], remaining[pivot] = root, -np.inf
+        remaining -= factor[i] ** 2
+    return pivots, np.tril(factor[:, pivots].T)
+
+
+def _seeds(
+    points: Rows, weights: np.ndarray, count: int, rng: np.random.Generator
+) -> Int[np.ndarray, " count"]:
+    """k-means++ (Arthur and Vassilvitskii 2007), drawing several seeds at once as they add up."""
+    norms = np.einsum("ij,ij->i", points, points)
+    seeds = np.array([rng.choice(len(points), p=weights / weights.sum())])
+    new, distance = seeds, np.full(len(points), np.inf)
+    while len(seeds) < count:
+        to_new = norms[new, None] - 2 * points[new] @ points.T
+        distance = np.minimum(distance, to_new.min(axis=0) + norms)
+        # The largest ratios to exponential noise are a weighted draw without replacement.
+        priority = weights * np.maximum(distance, 0.0) / rng.standard_exponential(len(points))
+        priority[seeds] = -1.0
+        size = min(1 + len(seeds) // 8, count - len(seeds))
+        new = np.argpartition(-priority, size)[:size]
+        seeds = np.concatenate([seeds, np.sort(new)])
+    return seeds
+
+
+def _lloyd(points: Rows, weights: np.ndarray, centres: Rows) -> Rows:
+    """Move each centre to the mean of its points; one that has none stays where it is."""
+    padded = np.hstack([points, np.ones((len(points), 1))])
+    blocks = np.array_split(padded, 1 + len(points) // max(256, _BLOCK_ENTRIES // len(centres)))
+    weighted_columns = np.ascontiguousarray(padded.T * weights)
+    labels = np.empty(0)
+    for _ in range(_LLOYD_ITERATIONS):
+        planes = np.vstack([centres.T, -0.5 * np.sum(centres**2, axis=1)])
+        previous, labels = labels, np.concatenate([(b @ planes).argmax(axis=1) for b in blocks])
+        if np.array_equal(labels, previous):
+            break
+        sums = np.column_stack([np.bincount(labels, c, len(centres)) for c in weighted_columns])
+        np.divide(sums[:, :-1], sums[:, -1:], out=centres, where=sums[:, -1:] > 0)
+    return centres
+
+
+def _sample_rows(
+    X: ArrayLike, count: int, size: int, rng: np.random.Generator
+) -> tuple[Rows, Float[np.ndarray, " _"]]:
+    """About `size` random distinct rows, and how often each was met.
+
+    While distinct rows are scarce the search goes on, if need be to the end of `X`.
+    """
+    table = _finite_table(X)
+    size = max(4 * count, min(max(size, 4096), _SAMPLE_ENTRIES // table[0].size))
+    order = rng.permutation(len(table))
+    counts: collections.Counter[bytes] = collections.Counter()
+    for start in range(0, len(table), size):
+        indices = np.sort(order[start : start + size])  # A memory map reads fastest in order.
+        counts.update(_row_bytes(as_columns("X", table[indices])))
+        if 2 * len(counts) >= size:
+            break
+    return _from_bytes(counts), np.fromiter(counts.values(), float)
+
+
+def _finite_table(X: ArrayLike) -> np.ndarray:
+    """`X`, checked in blocks, so that a memory map of any dtype is never copied whole."""
+    table = X if isinstance(X, np.ndarray) and X.ndim in (1, 2) else as_columns("X", X)
+    if len(table) == 0:
+        raise ValueError("X has no rows. Pass the training inputs, one row per point.")
+    step = 1 + _BLOCK_ENTRIES // as_columns("X", table[:1]).size
+    for start in range(0, len(table), step):
+        finite = np.isfinite(block := as_columns("X", table[start : start + step]))
+        if not finite.all():
+            row, column = np.argwhere(~finite)[0]
+            raise ValueError(
+                f"X must be finite, but found {block[row, column]} in row {start + row}, "
+                f"column {column}. Drop or fill those rows."
+            )
+    return table
+
+
+def _row_bytes(rows: Rows) -> list:
+    rows = np.ascontiguousarray(rows + 0.0)  # Adding zero turns -0.0 into 0.0.
+    return rows.view(f"V{rows[0].nbytes}").ravel().tolist()
+
+
+def _from_bytes(rows: dict) -> Rows:
+    return np.frombuffer(bytearray().join(rows)).reshape(len(rows), -1)
+
+
+def _generator(key: Any) -> np.random.Generator:
+    if isinstance(key, jax.Array):
+        return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    return np.random.default_rng(
+        0 if key is None else require_count("key, unless it is a JAX key,", key, minimum=0)
+    )
