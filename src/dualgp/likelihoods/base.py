@@ -1,43 +1,237 @@
-"""The interface of a likelihood, and what follows from its log density alone."""
+"""The interface of a likelihood, and everything that follows from its log density alone."""
 
 import abc
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
+from jaxtyping import Array, Float
+
+from dualgp import quadrature
+from dualgp.arrays import ArrayLike, as_columns, as_float, is_traced, require, require_finite
+from dualgp.likelihoods.predictive import Predictive, Row, for_each_row
+from dualgp.likelihoods.quantiles import invert_cdf
+from dualgp.quadrature import Bend, Function, Number, Scalar
+
+#: Targets as `(rows, columns)`: a NumPy array, or a JAX one whose shape alone can be checked.
+Targets: TypeAlias = Any
+
+#: A log link turns a move of 3 into a factor of 20, about as far as its curvature can be trusted.
+LOG_LINK_RADIUS = 3.0
 
 
 class AbstractLikelihood(eqx.Module):
-    """An observation model p(y | f)."""
+    """An observation model p(y | f). A subclass needs only `log_density`.
 
-    num_latents = 1
-    num_target_columns = 1
-    shares_kernel = True
-    conjugate = False
-    log_concave = False
+    That and the `conditional_*` hooks see one row, with the parameters unwrapped. The private
+    methods also work on one row: they integrate numerically, and the built-in likelihoods replace
+    them where there is something better. Plain class attributes can override the properties.
+    """
 
     @abc.abstractmethod
-    def log_density(self, y: Any, f: Any) -> Any: ...
+    def log_density(self, y: Row, f: Row) -> Scalar:
+        """log p(y | f). Each is a scalar, or a vector if there are several columns or latents."""
 
-    def trust_radius(self, prior_stddev: Any) -> Any:
-        return jnp.inf
+    def conditional_mean(self, f: Row) -> Row:
+        """E[y | f], for the predictive mean and variance."""
+        raise self._missing("conditional_mean(self, f)", "mean and variance")
 
-    def check_targets(self, y: Any) -> None:
-        return None
+    def conditional_variance(self, f: Row) -> Row:
+        """Var[y | f], for the predictive variance."""
+        raise self._missing("conditional_variance(self, f)", "variance")
 
-    def _at_nodes(self, y: Any, mean: Any, variance: Any) -> Any:
-        nodes, weights = np.polynomial.hermite_e.hermegauss(40)
-        f = mean.reshape(-1, 1) + jnp.sqrt(variance.reshape(-1, 1) + 1e-12) * nodes
-        density = jax.vmap(jax.vmap(paramax.unwrap(self).log_density, (None, 0)))
-        return density(y.reshape(-1), f), weights / weights.sum()
+    def conditional_cdf(self, y: Scalar, f: Row) -> Scalar:
+        """P(Y <= y | f) for any real y, for predictive intervals."""
+        raise self._missing("conditional_cdf(self, y, f)", "interval")
 
-    def expected_log_likelihood(self, y: Any, mean: Any, variance: Any) -> Any:
-        values, weights = self._at_nodes(y, mean, variance)
-        return values @ weights
+    def conditional_sample(self, key: Array, f: Row) -> Any:
+        """One draw of y given f, for predictive samples."""
+        raise self._missing("conditional_sample(self, key, f)", "samples")
 
-    def log_tilted(self, y: Any, mean: Any, variance: Any, power: Any = 1.0) -> Any:
-        values, weights = self._at_nodes(y, mean, variance)
-        return jax.nn.logsumexp(power * values + np.log(weights), axis=1)
+    @property
+    def num_latents(self) -> int:
+        return 1
+
+    @property
+    def num_target_columns(self) -> int:
+        return 1
+
+    @property
+    def shares_kernel(self) -> bool:
+        """Whether the latent functions have one kernel between them by default."""
+        return True
+
+    @property
+    def conjugate(self) -> bool:
+        """Whether the log density is quadratic in f."""
+        return False
+
+    @property
+    def log_concave(self) -> bool:
+        """Whether the log density is concave in each latent, so that β is never negative."""
+        return False
+
+    @property
+    def discrete(self) -> bool:
+        """Whether y is a whole number, as the ends of its intervals then are."""
+        return False
+
+    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> Row | float:
+        """The furthest that one natural step may move the latent mean."""
+        return LOG_LINK_RADIUS * jnp.maximum(1.0, prior_stddev)
+
+    def check_targets(self, y: ArrayLike) -> None:
+        """Raise unless `y` is data that this likelihood could have produced."""
+        y = as_columns("y", y)
+        if y.shape[1] != self.num_target_columns:
+            raise ValueError(
+                f"y has {y.shape[1]} columns (shape {y.shape}), but {type(self).__name__} takes "
+                f"{self.num_target_columns}. {self._describe_columns()}"
+            )
+        if not is_traced(y):
+            self._check_values(y)
+
+    def expected_log_likelihood(
+        self, y: ArrayLike, mean: ArrayLike, variance: ArrayLike
+    ) -> Float[Array, " N"]:
+        """E[log p(y | f)] for each row, where f ~ N(mean, variance)."""
+        mean, variance = self._latent_rows(mean, variance)
+        rows = (self._target_rows(y, len(mean)), mean, variance)
+        return for_each_row(type(self)._expected_log_density, self, rows)
+
+    def log_tilted(
+        self, y: ArrayLike, mean: ArrayLike, variance: ArrayLike, power: ArrayLike = 1.0
+    ) -> Float[Array, " N"]:
+        """log E[p(y | f) ** power] for each row: the normaliser of power EP (Minka 2004)."""
+        if self.num_latents > 1:
+            raise ValueError(
+                f"log_tilted needs one latent function, but this {type(self).__name__} has "
+                f"{self.num_latents}. For a predictive density, use likelihood(latent).log_prob(y)."
+            )
+        mean, variance = self._latent_rows(mean, variance)
+        power = as_float("power", power)
+        require("power", power, power > 0, "positive")
+        rows = (self._target_rows(y, len(mean)), mean, variance)
+        return for_each_row(type(self)._log_tilted, self, rows, power)
+
+    def __call__(self, latent: Any) -> Predictive:
+        """The distribution of y, given anything with the latent `.mean` and `.variance`."""
+        return Predictive(self, *self._latent_rows(latent.mean, latent.variance))
+
+    def _describe_columns(self) -> str:
+        return f"Pass y with shape (rows, {self.num_target_columns})."
+
+    def _check_values(self, y: np.ndarray) -> None:
+        require_finite("y", y, "Drop those rows.")
+
+    def _target_rows(self, y: ArrayLike, num_rows: int) -> Targets:
+        y = as_columns("y", y)
+        self.check_targets(y)
+        if len(y) != num_rows:
+            raise ValueError(
+                f"y has {len(y)} rows, but the latent mean has {num_rows}. Pass one for each."
+            )
+        return y[:, 0] if self.num_target_columns == 1 else y
+
+    def _latent_rows(self, mean: ArrayLike, variance: ArrayLike) -> tuple[Any, Any]:
+        mean, variance = as_columns("mean", mean), as_columns("variance", variance)
+        if mean.shape != variance.shape or mean.shape[1] != self.num_latents:
+            raise ValueError(
+                f"The latent mean and variance have shapes {mean.shape} and {variance.shape}, but "
+                f"{type(self).__name__} needs both to be (rows, {self.num_latents})."
+            )
+        return (mean[:, 0], variance[:, 0]) if self.num_latents == 1 else (mean, variance)
+
+    def _missing(self, hook: str, purpose: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"{type(self).__name__} needs a method {hook} to give its predictive {purpose}."
+        )
+
+    def _bend(self, y: Row, power: Number) -> Bend:
+        """Where p(y | f) ** power changes quickly in f; at power 0, where its logarithm does."""
+        return Bend(jnp.ravel(y)[0])
+
+    def _average(self, function: Function, mean: Row, variance: Row, bend: Bend) -> Scalar:
+        if self.num_latents == 1:
+            return quadrature.expectation(function, mean, variance, bend)
+        f, weights = quadrature.cubature(mean, variance)
+        return jnp.sum(weights * jax.vmap(function)(f))
+
+    def _expected_log_density(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        return self._average(lambda f: self.log_density(y, f), mean, variance, self._bend(y, 0.0))
+
+    def _log_tilted(self, y: Row, mean: Row, variance: Row, power: Number) -> Scalar:
+        return quadrature.log_expectation(
+            lambda f: power * self.log_density(y, f), mean, variance, self._bend(y, power)
+        )
+
+    def _log_predictive(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        if self.num_latents == 1:
+            return self._log_tilted(y, mean, variance, 1.0)
+        f, weights = quadrature.cubature(mean, variance)
+        return jax.nn.logsumexp(jax.vmap(lambda f: self.log_density(y, f))(f) + np.log(weights))
+
+    def _average_each(self, function: Function, mean: Row, variance: Row) -> Row:
+        """The expectation of a function that has a value for each column of y."""
+
+        def average(column: Array) -> Scalar:
+            return self._average(
+                lambda f: jnp.ravel(function(f))[column], mean, variance, Bend(0.0)
+            )
+
+        averages = jax.vmap(average)(jnp.arange(self.num_target_columns))
+        return averages[0] if self.num_target_columns == 1 else averages
+
+    def _mean(self, mean: Row, variance: Row) -> Row:
+        return self._average_each(self.conditional_mean, mean, variance)
+
+    def _variance(self, mean: Row, variance: Row) -> Row:
+        centre = self._mean(mean, variance)
+
+        def squared_error(f: Row) -> Row:
+            return self.conditional_variance(f) + (self.conditional_mean(f) - centre) ** 2
+
+        return self._average_each(squared_error, mean, variance)
+
+    def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
+        if self.num_target_columns > 1:
+            raise ValueError(f"Intervals need one column of y, but {type(self).__name__} has more.")
+
+        def cdf(y: Scalar) -> Scalar:
+            return self._average(lambda f: self.conditional_cdf(y, f), mean, variance, Bend(y))
+
+        step = 1 + jnp.sqrt(jnp.max(variance))
+        return invert_cdf(cdf, probability, jnp.ravel(mean)[0], step, self.discrete)
+
+    def _sample(self, key: Array, mean: Row, variance: Row) -> Row:
+        key, f = draw_latent(key, mean, variance)
+        return jnp.asarray(self.conditional_sample(key, f), dtype=float)
+
+    def _probs(self, mean: Row, variance: Row) -> Row:
+        raise TypeError(
+            f"{type(self).__name__} has no classes, so no probs. Use mean, interval or log_prob."
+        )
+
+
+def draw_latent(key: Array, mean: Row, variance: Row) -> tuple[Array, Row]:
+    """A fresh key, and a draw of f."""
+    key, latent_key = jax.random.split(key)
+    return key, mean + jnp.sqrt(variance) * jax.random.normal(latent_key, mean.shape)
+
+
+def require_scalars(likelihood: AbstractLikelihood, *names: str) -> None:
+    for name in names:
+        if shape := parameter_shape(getattr(likelihood, name)):
+            raise ValueError(f"{name} must be one number, but has shape {shape}.")
+
+
+def parameter_shape(parameter: Any) -> tuple[int, ...]:
+    return jax.eval_shape(lambda: paramax.unwrap(parameter)).shape
+
+
+def require_counts(name: str, values: np.ndarray, remedy: str) -> None:
+    whole = np.isfinite(values) & (values >= 0) & (values == np.round(values))
+    require(name, values, whole, "whole numbers of at least 0", remedy)

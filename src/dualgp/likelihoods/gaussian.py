@@ -1,27 +1,166 @@
-"""Gaussian noise."""
+"""Gaussian noise, of a fixed size or of a size that is itself a latent function."""
 
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-import paramax
+import numpy as np
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Float
 
-from dualgp.likelihoods.base import AbstractLikelihood
-from dualgp.parameters import Learnable, PositiveReal, learnable
+from dualgp import quadrature
+from dualgp.arrays import ArrayLike, as_float, require, require_count
+from dualgp.likelihoods.base import (
+    LOG_LINK_RADIUS,
+    AbstractLikelihood,
+    parameter_shape,
+    require_scalars,
+)
+from dualgp.likelihoods.predictive import Row
+from dualgp.likelihoods.quantiles import invert_cdf, normal_step
+from dualgp.parameters import Learnable, PositiveReal, is_wrapper, learnable
+from dualgp.quadrature import Bend, Number, Scalar
+
+
+def _log_normal(squared_error: Array, variance: Array) -> Array:
+    return -0.5 * (jnp.log(2 * np.pi * variance) + squared_error / variance)
 
 
 class Gaussian(AbstractLikelihood):
-    obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev", default=1.0)
-    num_outputs: int = eqx.field(static=True, default=1)
+    """y = f + noise. With several outputs, each has its own f and noise, and NaN is missing."""
+
+    obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev")
+    num_outputs: int = eqx.field(static=True)
 
     conjugate = True
     log_concave = True
 
-    def log_density(self, y: Any, f: Any) -> Any:
-        noise = self.obs_stddev**2
-        return -0.5 * (jnp.log(2 * jnp.pi * noise) + (y - f) ** 2 / noise)
+    def __init__(self, obs_stddev: ArrayLike = 1.0, num_outputs: Any = 1):
+        self.num_outputs = require_count("num_outputs", num_outputs)
+        shape = (self.num_outputs,) if self.num_outputs > 1 else ()
+        if not is_wrapper(obs_stddev):
+            obs_stddev = as_float("obs_stddev", obs_stddev)
+            if obs_stddev.size == 1:
+                obs_stddev = obs_stddev.reshape(()) * np.ones(shape)
+        found = parameter_shape(obs_stddev)
+        if found not in ((), shape):
+            raise ValueError(
+                f"obs_stddev has shape {found}, but num_outputs is {self.num_outputs}. "
+                "Pass one number, or one for each output."
+            )
+        self.obs_stddev = obs_stddev
 
-    def expected_log_likelihood(self, y: Any, mean: Any, variance: Any) -> Any:
-        self = paramax.unwrap(self)
-        spread = variance.reshape(-1) / (2 * self.obs_stddev**2)
-        return self.log_density(y.reshape(-1), mean.reshape(-1)) - spread
+    @property
+    def num_latents(self) -> int:
+        return self.num_outputs
+
+    @property
+    def num_target_columns(self) -> int:
+        return self.num_outputs
+
+    @property
+    def shares_kernel(self) -> bool:
+        return self.num_outputs == 1
+
+    def log_density(self, y: Row, f: Row) -> Scalar:
+        return self._sum_observed(y, f, 0.0, self.obs_stddev**2)
+
+    def conditional_sample(self, key: Array, f: Row) -> Row:
+        return f + self.obs_stddev * jax.random.normal(key, f.shape)
+
+    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
+        return np.inf
+
+    def _describe_columns(self) -> str:
+        return "Pass one column for each output, and set Gaussian(num_outputs=...) to match."
+
+    def _check_values(self, y: np.ndarray) -> None:
+        if self.num_outputs == 1:
+            super()._check_values(y)
+        require("y", y, ~np.isinf(y), "finite", "Mark a missing output with NaN.")
+
+    def _sum_observed(self, y: Row, mean: Row, spread: Row | float, variance: Row) -> Scalar:
+        if self.num_outputs == 1:
+            return _log_normal((y - mean) ** 2 + spread, variance)
+        missing = jnp.isnan(y)
+        terms = _log_normal(jnp.where(missing, 0.0, y - mean) ** 2 + spread, variance)
+        return jnp.sum(jnp.where(missing, 0.0, terms))
+
+    def _expected_log_density(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        return self._sum_observed(y, mean, variance, self.obs_stddev**2)
+
+    def _log_tilted(self, y: Row, mean: Row, variance: Row, power: Number) -> Scalar:
+        noise = self.obs_stddev**2
+        misfit = power * (jnp.log(2 * np.pi * noise) + (y - mean) ** 2 / (noise + power * variance))
+        return -0.5 * (misfit + jnp.log1p(power * variance / noise))
+
+    def _log_predictive(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        return self._sum_observed(y, mean, 0.0, self._variance(mean, variance))
+
+    def _mean(self, mean: Row, variance: Row) -> Row:
+        return mean
+
+    def _variance(self, mean: Row, variance: Row) -> Row:
+        return variance + self.obs_stddev**2
+
+    def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
+        return mean + ndtri(probability) * jnp.sqrt(self._variance(mean, variance))
+
+
+class HeteroscedasticGaussian(AbstractLikelihood):
+    """y ~ N(f[0], obs_stddev² exp(f[1])) (Lázaro-Gredilla and Titsias 2011).
+
+    `obs_stddev` carries the units of y, so that the second latent function stays near zero.
+    """
+
+    obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev", default=1.0)
+
+    num_latents = 2
+    shares_kernel = False
+    log_concave = True
+
+    def __check_init__(self) -> None:
+        require_scalars(self, "obs_stddev")
+
+    def log_density(self, y: Row, f: Row) -> Scalar:
+        return self._expected_log_density(y, f, jnp.zeros(2))
+
+    def conditional_sample(self, key: Array, f: Row) -> Row:
+        return f[0] + jnp.sqrt(self._noise(f[1])) * jax.random.normal(key)
+
+    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> Row:
+        return jnp.array([np.inf, LOG_LINK_RADIUS])
+
+    def _noise(self, log_factor: Scalar) -> Scalar:
+        # The clip keeps far-flung quadrature nodes from giving 0 / 0.
+        return self.obs_stddev**2 * jnp.exp(jnp.clip(log_factor, -300.0, 300.0))
+
+    def _expected_log_density(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        squared_error = ((y - mean[0]) ** 2 + variance[0]) * jnp.exp(variance[1] / 2 - mean[1])
+        return _log_normal(squared_error, self.obs_stddev**2) - mean[1] / 2
+
+    def _log_predictive(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        def log_density(log_factor: Scalar) -> Scalar:
+            return _log_normal((y - mean[0]) ** 2, variance[0] + self._noise(log_factor))
+
+        return quadrature.log_expectation(log_density, mean[1], variance[1], Bend(mean[1]))
+
+    def _mean(self, mean: Row, variance: Row) -> Row:
+        return mean[0]
+
+    def _variance(self, mean: Row, variance: Row) -> Row:
+        return variance[0] + self.obs_stddev**2 * jnp.exp(mean[1] + variance[1] / 2)
+
+    def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
+        def cdf(residual: Scalar) -> Scalar:
+            bend = Bend(jnp.log(residual**2 / self.obs_stddev**2 + 1e-300), 2.0)
+            return quadrature.expectation(
+                lambda g: normal_step(residual, variance[0] + self._noise(g)),
+                mean[1],
+                variance[1],
+                bend,
+            )
+
+        guess = ndtri(probability) * jnp.sqrt(variance[0] + self._noise(mean[1]))
+        return mean[0] + invert_cdf(cdf, probability, guess, 0.2 * jnp.abs(guess))

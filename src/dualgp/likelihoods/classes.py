@@ -1,0 +1,226 @@
+"""Class labels 0, 1, 2, ...: binary, ordered, or unordered."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+from jaxtyping import Array, Float
+
+from dualgp import quadrature
+from dualgp.arrays import ArrayLike, as_float, require, require_count
+from dualgp.likelihoods import gumbel
+from dualgp.likelihoods.base import AbstractLikelihood, parameter_shape, require_scalars
+from dualgp.likelihoods.links import LINKS, log_sigmoid, require_link
+from dualgp.likelihoods.predictive import Row
+from dualgp.parameters import Learnable, PositiveReal, Real, learnable
+from dualgp.quadrature import Bend, Number, Scalar
+
+
+class AbstractClassLikelihood(AbstractLikelihood):
+    """A likelihood whose predictions all follow from its class probabilities."""
+
+    num_classes: eqx.AbstractVar[int]
+
+    discrete = True
+
+    @abc.abstractmethod
+    def _probs(self, mean: Row, variance: Row) -> Row: ...
+
+    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
+        return np.inf
+
+    def _describe_columns(self) -> str:
+        return "Pass one column of class labels; for one-hot rows, that is y.argmax(axis=1)."
+
+    def _check_values(self, y: np.ndarray) -> None:
+        super()._check_values(y)
+        last = self.num_classes - 1
+        labels = "0 or 1" if last == 1 else f"from 0 to {last}"
+        remedy = (
+            f"Recode {self.num_classes} classes with np.unique(y, return_inverse=True)[1]. "
+            "Bernoulli takes two classes, and Softmax and Ordinal take num_classes."
+        )
+        valid = (y >= 0) & (y <= last) & (y == np.round(y))
+        require("y", y, valid, f"class labels {labels} for {type(self).__name__}", remedy)
+
+    def _mean(self, mean: Row, variance: Row) -> Row:
+        return jnp.sum(self._probs(mean, variance) * np.arange(self.num_classes))
+
+    def _variance(self, mean: Row, variance: Row) -> Row:
+        probs, labels = self._probs(mean, variance), np.arange(self.num_classes)
+        return jnp.sum(probs * (labels - jnp.sum(probs * labels)) ** 2)
+
+    def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
+        return self._label_at(mean, variance, probability)
+
+    def _sample(self, key: Array, mean: Row, variance: Row) -> Row:
+        return self._label_at(mean, variance, jax.random.uniform(key))
+
+    def _label_at(self, mean: Row, variance: Row, probability: Scalar) -> Scalar:
+        return jnp.sum(jnp.cumsum(self._probs(mean, variance))[:-1] < probability, dtype=float)
+
+
+class Bernoulli(AbstractClassLikelihood):
+    """Labels 0 and 1, with P(y = 1) = ε + (1 - 2ε) F(f), where ε is `label_noise`."""
+
+    link: str = eqx.field(static=True)
+    label_noise: float = eqx.field(static=True)
+
+    def __init__(self, link: Any = "probit", label_noise: ArrayLike = 0.0):
+        require_link(link)
+        noise = as_float("label_noise", label_noise)
+        if noise.ndim or not 0 <= noise < 0.5:
+            raise ValueError(
+                f"label_noise must be a number in [0, 0.5), but got {label_noise!r}. "
+                "It is the chance that a label was flipped."
+            )
+        self.link, self.label_noise = link, float(noise)
+
+    @property
+    def num_classes(self) -> int:
+        return 2
+
+    @property
+    def log_concave(self) -> bool:
+        return self.label_noise == 0
+
+    def log_density(self, y: Row, f: Row) -> Scalar:
+        return self._with_noise(LINKS[self.link].log_cdf((2 * y - 1) * f))
+
+    def _with_noise(self, log_clean: Scalar) -> Scalar:
+        if self.label_noise == 0:
+            return log_clean
+        return jnp.log(self.label_noise + (1 - 2 * self.label_noise) * jnp.exp(log_clean))
+
+    def _bend(self, y: Row, power: Number) -> Bend:
+        link = LINKS[self.link]
+        if self.label_noise == 0:
+            return Bend(0.0, 2.5, 32 if isinstance(power, float) and power == 0 else 56)
+        # The sharpest bend is now where the clean probability sinks below the noise.
+        location, slope = link.from_log_odds(float(np.log(self.label_noise)))
+        return Bend((2 * y - 1) * location, 3 * slope)
+
+    def _log_predictive(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        return self._with_noise(LINKS[self.link].log_mean((2 * y - 1) * mean, variance))
+
+    def _probs(self, mean: Row, variance: Row) -> Row:
+        # The rarer label keeps its relative accuracy, and the other is what is left.
+        likelier = jnp.where(mean > 0, 1.0, 0.0)
+        rarer = jnp.exp(self._log_predictive(1 - likelier, mean, variance))
+        return jnp.where(np.arange(2) == likelier, 1 - rarer, rarer)
+
+
+class Ordinal(AbstractClassLikelihood):
+    """Ordered labels with P(y <= k) = sigmoid(cutpoints[k] - f) (McCullagh 1980).
+
+    The cutpoints are learned as the first one and the positive gaps after it. By default they
+    make the classes equally likely at f = 0.
+    """
+
+    num_classes: int = eqx.field(static=True)
+    first_cutpoint: Learnable = learnable(Real, "first_cutpoint")
+    gaps: Learnable = learnable(PositiveReal, "gaps")
+
+    log_concave = True
+
+    def __init__(self, num_classes: Any, first_cutpoint: ArrayLike = None, gaps: ArrayLike = None):
+        self.num_classes = require_count("num_classes", num_classes, minimum=2)
+        below = np.arange(1, self.num_classes)
+        even = np.log(below / below[::-1])
+        self.first_cutpoint = even[0] if first_cutpoint is None else first_cutpoint
+        self.gaps = np.diff(even) if gaps is None else gaps
+
+    def __check_init__(self) -> None:
+        require_scalars(self, "first_cutpoint")
+        if (shape := parameter_shape(self.gaps)) != (self.num_classes - 2,):
+            raise ValueError(
+                f"gaps has shape {shape}, but {self.num_classes} classes have "
+                f"{self.num_classes - 2} gaps between their cutpoints."
+            )
+
+    @property
+    def cutpoints(self) -> Float[Array, " cutpoints"]:
+        first, gaps = paramax.unwrap((self.first_cutpoint, self.gaps))
+        return jnp.cumsum(jnp.append(first, gaps))
+
+    def log_density(self, y: Row, f: Row) -> Scalar:
+        edges, signs, constant = self._factors(y)
+        terms = [jnp.abs(signs[i]) * log_sigmoid(signs[i] * (f - edges[i])) for i in range(2)]
+        return constant + terms[0] + terms[1]
+
+    def _factors(self, y: Row) -> tuple[Row, Row, Scalar]:
+        """Write p(y | f) as sigmoid(f - lower) * sigmoid(upper - f) * (1 - exp(lower - upper)).
+
+        Returns the two edges, the sign of f in each factor (0 where an end class lacks it), and
+        the logarithm of the last factor. No difference of probabilities is left to cancel.
+        """
+        label, last = y.astype(int), self.num_classes - 1
+        edges = self.cutpoints[jnp.clip(label + np.array([-1, 0]), 0, last - 1)]
+        signs = jnp.where(label == np.array([0, last]), 0.0, np.array([1.0, -1.0]))
+        return edges, signs, jnp.pad(jnp.log(-jnp.expm1(-self.gaps)), 1)[label]
+
+    def _bend(self, y: Row, power: Number) -> Bend:
+        (lower, upper), _, _ = self._factors(y)
+        return Bend((lower + upper) / 2, 2.5 + (upper - lower) / 2, 80)
+
+    def _expected_log_density(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        edges, signs, constant = self._factors(y)
+        terms = jax.vmap(
+            lambda mean: quadrature.expectation(log_sigmoid, mean, variance, Bend(0.0, 2.5, 32))
+        )(signs * (mean - edges))
+        return constant + jnp.sum(jnp.abs(signs) * terms)
+
+    def _probs(self, mean: Row, variance: Row) -> Row:
+        labels = jnp.arange(self.num_classes, dtype=float)
+        return jax.nn.softmax(
+            jax.lax.map(lambda y: self._log_predictive(y, mean, variance), labels)
+        )
+
+
+class Softmax(AbstractClassLikelihood):
+    """Unordered labels, with a latent function for each class and P(y = k) ∝ exp(f[k]).
+
+    The predictive mean and variance are those of the one-hot label.
+    """
+
+    num_classes: int = eqx.field(static=True)
+
+    log_concave = True
+
+    def __init__(self, num_classes: Any):
+        self.num_classes = require_count("num_classes", num_classes, minimum=2)
+
+    @property
+    def num_latents(self) -> int:
+        return self.num_classes
+
+    def log_density(self, y: Row, f: Row) -> Scalar:
+        return self._pick(y, jax.nn.log_softmax(f))
+
+    def _pick(self, y: Row, values: Row) -> Scalar:
+        return jnp.sum(jnp.where(np.arange(self.num_classes) == y, values, 0.0))
+
+    def _expected_log_density(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        return self._pick(y, mean) - gumbel.expected_logsumexp(mean, variance)
+
+    def _log_predictive(self, y: Row, mean: Row, variance: Row) -> Scalar:
+        return self._pick(y, gumbel.log_expected_softmax(mean, variance))
+
+    def _probs(self, mean: Row, variance: Row) -> Row:
+        return jnp.exp(gumbel.log_expected_softmax(mean, variance))
+
+    def _mean(self, mean: Row, variance: Row) -> Row:
+        return self._probs(mean, variance)
+
+    def _variance(self, mean: Row, variance: Row) -> Row:
+        probs = self._probs(mean, variance)
+        return probs * (1 - probs)
+
+    def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
+        raise TypeError(
+            "Softmax classes have no order, so no interval. Use probs, or the Ordinal likelihood."
+        )

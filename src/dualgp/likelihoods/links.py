@@ -1,0 +1,135 @@
+"""Maps from a latent value to a probability, accurate far into both tails."""
+
+import abc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from dualgp import quadrature
+from dualgp.quadrature import Bend, Number, Scalar
+
+_ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
+_FAR = -30.0  # erfc underflows not far below, and five terms of its series are good to 1e-12.
+
+
+def normal_cdf(x: Array) -> Array:
+    return 0.5 * jax.lax.erfc(-x * float(np.sqrt(0.5)))
+
+
+def _scaled_normal_cdf(x: Array) -> Array:
+    """Φ(x), times exp(x² / 2) in the far left tail."""
+    inverse = -1 / jnp.minimum(x, _FAR)
+    u = inverse**2
+    series = inverse / _ROOT_TWO_PI * (1 - u * (1 - u * (3 - u * (15 - 105 * u))))
+    return jnp.where(x < _FAR, series, normal_cdf(x))
+
+
+@jax.custom_jvp
+def log_normal_cdf(x: Array) -> Array:
+    """log Φ(x), with one erfc and one logarithm: several times cheaper than `log_ndtr`."""
+    return jnp.log(_scaled_normal_cdf(x)) - jnp.where(x < _FAR, 0.5 * x**2, 0.0)
+
+
+@log_normal_cdf.defjvp
+def _log_normal_cdf_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    return log_normal_cdf(x), _hazard(x) * tangent
+
+
+@jax.custom_jvp
+def _hazard(x: Array) -> Array:
+    """φ(x) / Φ(x)."""
+    return jnp.exp(jnp.where(x < _FAR, 0.0, -0.5 * x**2)) / (_ROOT_TWO_PI * _scaled_normal_cdf(x))
+
+
+@_hazard.defjvp
+def _hazard_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    hazard = _hazard(x)
+    return hazard, -hazard * (x + hazard) * tangent
+
+
+@jax.custom_jvp
+def log_sigmoid(x: Array) -> Array:
+    """`jax.nn.log_sigmoid`, with a cheaper derivative."""
+    return jnp.minimum(x, 0.0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+
+@log_sigmoid.defjvp
+def _log_sigmoid_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    return log_sigmoid(x), jax.nn.sigmoid(-x) * tangent
+
+
+class AbstractLink(abc.ABC):
+    """A symmetric distribution function F, so that the chance of failure is F(-f)."""
+
+    @abc.abstractmethod
+    def log_cdf(self, f: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def log_pdf(self, f: Array) -> Array:
+        """log F'(f), up to a constant."""
+
+    @abc.abstractmethod
+    def from_log_odds(self, log_odds: Number) -> tuple[Number, Number]:
+        """Roughly the f that has these log odds, and its derivative in them."""
+
+    @abc.abstractmethod
+    def log_mean(self, mean: Scalar, variance: Scalar) -> Scalar:
+        """log E[F(f)] for f ~ N(mean, variance)."""
+
+    def bend(self, successes: Number, failures: Number, num_nodes: int = 64) -> Bend:
+        """Where F(f) ** successes * F(-f) ** failures peaks, or falls off a cliff."""
+        location, slope = self.from_log_odds(jnp.log((successes + 1) / (failures + 1)))
+        return Bend(location, slope * (1.5 + 1.5 / (1 + successes + failures)), num_nodes)
+
+    def split_variance(self, mean: Scalar, variance: Scalar) -> tuple[Scalar, Scalar]:
+        """E[p (1 - p)] and Var[p], for p = F(f) and f ~ N(mean, variance)."""
+        # Working with the rarer outcome keeps a small variance from cancelling away.
+        mean = jnp.where(mean > 0, -mean, mean)
+        first = jnp.exp(self.log_mean(mean, variance))
+        second = quadrature.log_expectation(
+            lambda f: 2 * self.log_cdf(f), mean, variance, self.bend(2.0, 0.0)
+        )
+        return first - jnp.exp(second), jnp.maximum(jnp.exp(second) - first**2, 0.0)
+
+
+class Logit(AbstractLink):
+    def log_cdf(self, f: Array) -> Array:
+        return log_sigmoid(f)
+
+    def log_pdf(self, f: Array) -> Array:
+        return 2 * log_sigmoid(f) - f
+
+    def from_log_odds(self, log_odds: Number) -> tuple[Number, Number]:
+        return log_odds, 1.0
+
+    def log_mean(self, mean: Scalar, variance: Scalar) -> Scalar:
+        return quadrature.log_expectation(log_sigmoid, mean, variance, self.bend(0.0, 0.0))
+
+
+class Probit(AbstractLink):
+    def log_cdf(self, f: Array) -> Array:
+        return log_normal_cdf(f)
+
+    def log_pdf(self, f: Array) -> Array:
+        return -0.5 * f**2
+
+    def from_log_odds(self, log_odds: Number) -> tuple[Number, Number]:
+        # Within 3% of the true quantile for probabilities down to 1e-9.
+        root = jnp.sqrt(2.55 + 0.4 * jnp.abs(log_odds))
+        return log_odds / root, 1 / root
+
+    def log_mean(self, mean: Scalar, variance: Scalar) -> Scalar:
+        return log_normal_cdf(mean * jax.lax.rsqrt(1 + variance))
+
+
+LINKS: dict[str, AbstractLink] = {"logit": Logit(), "probit": Probit()}
+
+
+def require_link(link: object) -> None:
+    if not isinstance(link, str) or link not in LINKS:
+        raise ValueError(f"link must be 'logit' or 'probit', but got {link!r}.")
