@@ -37,7 +37,7 @@ CORNERS = [
     Case("M=16", inducing=16, iterations=20),
     Case("N=100", rows=100, inducing=32, batch=100, iterations=20),
     Case("N=1e6", rows=1_000_000),
-    Case("M=2048", inducing=2048, iterations=1, stretch=3, repeats=1),
+    Case("M=2048", inducing=2048, iterations=1, stretch=3),
 ]
 FEATURES = [
     BASE,

@@ -31,10 +31,10 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def warm_ms(call: Callable[[], object], repeats: int) -> float:
-    """Median time of a call after its first; a quick call is repeated to fill 0.2 s."""
+    """Median time of a call after its first. Repeats fill 0.2 s at least, and stop after 3 s."""
     call()
-    times = [seconds(call) for _ in range(repeats)]
-    while sum(times) < 0.2:
+    times: list[float] = []
+    while sum(times) < (3.0 if len(times) < repeats else 0.2):
         times.append(seconds(call))
     return 1e3 * statistics.median(times)
 

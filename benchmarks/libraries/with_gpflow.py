@@ -3,6 +3,7 @@
 from importlib.metadata import version
 from typing import Any
 
+import check_shapes
 import gpflow
 import numpy as np
 import tensorflow as tf
@@ -10,6 +11,8 @@ from cases import ADAM_RATE, ORDINAL_CLASSES, Arrays, Case, compose_kernel
 from gpflow.keras import tf_keras
 
 from libraries import Marginals, Predictor, in_chunks, kernel_names
+
+check_shapes.set_enable_check_shapes(False)  # The checks slow every un-jitted call.
 
 VERSIONS = {name: version(name) for name in ("gpflow", "tensorflow")}
 LIKELIHOODS = {
@@ -45,7 +48,8 @@ def make_kernel(name: str, lengthscale: np.ndarray) -> Any:
 class Model:
     def __init__(self, case: Case, arrays: Arrays, variant: str) -> None:
         tf.random.set_seed(0)
-        self.case, self.data = case, (tf.constant(arrays["X"]), tf.constant(arrays["y"]))
+        y = arrays["y"].astype(int) if case.likelihood == "softmax" else arrays["y"]
+        self.case, self.data = case, (tf.constant(arrays["X"]), tf.constant(y))
         self.model = gpflow.models.SVGP(
             compose_kernel(case.kernel, lambda name: make_kernel(name, arrays["lengthscale"])),
             LIKELIHOODS[case.likelihood](case),
@@ -59,7 +63,7 @@ class Model:
         self.natural = gpflow.optimizers.NaturalGradient(case.natural_rate)
         self.adam = tf_keras.optimizers.Adam(ADAM_RATE, jit_compile=False)
         self.adam.build(self.model.trainable_variables)
-        self.compile = tf.function(jit_compile=variant == "xla")
+        self.compile = tf.function(autograph=False, jit_compile=variant == "xla")
         self.compiled_step = self.compile(self.step)
 
     def step(self, X: tf.Tensor, y: tf.Tensor) -> None:
