@@ -19,8 +19,8 @@ Rows: TypeAlias = Float[np.ndarray, "_ _"]
 
 _SAMPLE_ENTRIES = 2**23  # The most numbers (64 MB) in a sample of rows.
 _BLOCK_ENTRIES = 2**17  # Blocks of this many numbers stay in cache.
-_LLOYD_ITERATIONS = 15
-_SHORTLIST_ROWS = 1024
+_LLOYD_ITERATIONS = 12
+_SHORTLIST_ROWS = 512
 
 
 def kmeans(X: ArrayLike, num_inducing: Any, *, key: Any = None) -> Rows:
@@ -51,7 +51,7 @@ def greedy_variance(X: ArrayLike, num_inducing: Any, kernel: Any, *, key: Any = 
     """Distinct rows of `X`, each the least explained by those before it (Burt et al. 2020).
 
     This is a pivoted Cholesky factorisation of the Gram matrix, and the rows come in pivot order.
-    With over 1,024 distinct rows, pivots are taken in rounds from a shortlist that favours high
+    With over 512 distinct rows, pivots are taken in rounds from a shortlist that favours high
     remaining variance. Few distinct rows and `key` are treated as in `kmeans`.
     """
     count, rng = require_count("num_inducing", num_inducing), _generator(key)
@@ -103,19 +103,25 @@ def _pivoted_cholesky(
 def _seeds(
     points: Rows, weights: np.ndarray, count: int, rng: np.random.Generator
 ) -> Int[np.ndarray, " count"]:
-    """k-means++ (Arthur and Vassilvitskii 2007), drawing several seeds at once as they add up."""
+    """Greedy k-means++ (Arthur and Vassilvitskii 2007), in batches that grow with the count."""
     norms = np.einsum("ij,ij->i", points, points)
     seeds = np.array([rng.choice(len(points), p=weights / weights.sum())])
-    new, distance = seeds, np.full(len(points), np.inf)
+    distance = np.sum((points - points[seeds]) ** 2, axis=1)
+    # Trying several rows for each seed matters most, and costs least, when the rows are few.
+    affordable_trials = np.clip(2**22 // (len(points) * count), 2, 8)
     while len(seeds) < count:
-        to_new = norms[new, None] - 2 * points[new] @ points.T
-        distance = np.minimum(distance, to_new.min(axis=0) + norms)
+        size = min(1 + len(seeds) // 16, count - len(seeds))
+        trials = min(affordable_trials, (len(points) - len(seeds)) // size)
         # The largest ratios to exponential noise are a weighted draw without replacement.
         priority = weights * np.maximum(distance, 0.0) / rng.standard_exponential(len(points))
         priority[seeds] = -1.0
-        size = min(1 + len(seeds) // 8, count - len(seeds))
-        new = np.argpartition(-priority, size)[:size]
-        seeds = np.concatenate([seeds, np.sort(new)])
+        drawn = np.sort(np.argpartition(-priority, size * trials)[: size * trials])
+        after = -2 * points[drawn] @ points.T
+        after += norms[drawn, None]
+        after += norms
+        np.minimum(after, distance, out=after)
+        best = (after @ weights).reshape(size, trials).argmin(axis=1) + trials * np.arange(size)
+        seeds, distance = np.concatenate([seeds, drawn[best]]), after[best].min(axis=0)
     return seeds
 
 

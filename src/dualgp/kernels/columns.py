@@ -34,7 +34,7 @@ def active_columns(owner: Any, num_columns: int) -> list[int]:
     if dims is None:
         return list(everything)
     if dims[0] == _OPEN_SLICE:
-        dims = everything[slice(*dims[1:])]
+        dims = tuple(everything[slice(*dims[1:])])
     if not dims or not all(-num_columns <= dim < num_columns for dim in dims):
         raise ValueError(
             f"active_dims of {type(owner).__name__} is {owner.active_dims}, which is out of range "

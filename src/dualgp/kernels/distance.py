@@ -37,7 +37,7 @@ def squared_exponential(
     variance: Float[ArrayLike, ""],
 ) -> Float[Array, "M N"]:
     """`variance · exp(-r²/2)`. Its own rule gets the variance's derivative with no extra pass."""
-    return variance * jnp.exp(-0.5 * squared_distance(X1, X2, precision))
+    return jnp.exp(-0.5 * squared_distance(X1, X2, precision)) * variance
 
 
 def centred(
@@ -85,7 +85,7 @@ def _distance_tangent(primals: Any, tangents: Any, offset: Any = 0.0) -> Array:
     def with_ones(matrix: Array) -> Array:
         return jnp.hstack([jnp.ones((len(matrix), 1)), matrix])
 
-    # Sums over rows or columns are written as products with ones, which XLA does faster.
+    # Terms that are constant along a row ride in the product too, against a column of ones.
     A, B = centred(X1, X2)
     slopes = dp * A + p * dA
     by_row = jnp.sum(A * (slopes + p * dA), axis=1, keepdims=True) + offset
