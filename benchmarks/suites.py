@@ -49,7 +49,7 @@ FEATURES = [
     Case("objective", trainer="objective"),
     Case("eager-elbo", rows=1000, task="eager_elbo"),
     Case("eager-predict", task="eager_predict"),
-    Case("sample", task="sample"),
+    Case("sample", likelihood="gaussian", task="sample"),
     *CORNERS,
 ]
 

@@ -36,9 +36,13 @@ def supports(case: Case, variant: str) -> bool:
 
 
 def make_kernel(name: str, lengthscale: np.ndarray) -> Any:
-    if name == "Constant":
-        return gpx.kernels.Constant()
-    if name in ("Linear", "Polynomial", "White"):
+    # These two keep their plain-float defaults unwrapped, on which `fit_natgrads` fails.
+    one = gpx.parameters.PositiveReal(1.0)
+    if name == "RationalQuadratic":
+        return gpx.kernels.RationalQuadratic(lengthscale=jnp.asarray(lengthscale), alpha=one)
+    if name == "Polynomial":
+        return gpx.kernels.Polynomial(shift=one, variance=one)
+    if name in ("Linear", "Constant", "White"):
         return getattr(gpx.kernels, name)()
     return getattr(gpx.kernels, name)(lengthscale=jnp.asarray(lengthscale))
 
