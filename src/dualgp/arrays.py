@@ -27,6 +27,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_staging() -> bool:
+    """Whether we are inside `jit` or `scan`, where even results from concrete arrays are traced."""
+    return is_traced(jax.device_put(np.float32(0)))
+
+
 def as_float(name: str, value: ArrayLike) -> Any:
     """`value` in float64: a NumPy array if it is concrete, and a JAX one if it is traced."""
     try:
@@ -76,8 +81,8 @@ def as_columns(name: str, value: ArrayLike) -> Any:
     return array[:, None] if array.ndim == 1 else array
 
 
-def as_inputs(name: str, value: ArrayLike, num_columns: int | None = None) -> Float[Array, "N D"]:
-    """Finite inputs as a JAX matrix, with `num_columns` columns if that is given."""
+def check_inputs(name: str, value: ArrayLike, num_columns: int | None = None) -> Any:
+    """Finite inputs as `as_columns` gives them, with `num_columns` columns if that is given."""
     array = as_columns(name, value)
     if num_columns is not None and array.shape[1] != num_columns:
         raise ValueError(
@@ -85,6 +90,12 @@ def as_inputs(name: str, value: ArrayLike, num_columns: int | None = None) -> Fl
             f"inputs have {num_columns}. Pass one row per point, with shape (rows, {num_columns})."
         )
     require_finite(name, array, "Drop or fill those rows.")
+    return array
+
+
+def as_inputs(name: str, value: ArrayLike, num_columns: int | None = None) -> Float[Array, "N D"]:
+    """`check_inputs`, as a JAX array."""
+    array = check_inputs(name, value, num_columns)
     unchanged = isinstance(value, jax.Array) and (value.shape, value.dtype) == (array.shape, "f8")
     return value if unchanged else to_device(array)
 

@@ -1,0 +1,17 @@
+"""Training functions, and the pure steps that they run."""
+
+from dualgp.training.fitting import fit, fit_ep, fit_lbfgs, fit_natgrads
+from dualgp.training.loop import TrainingDiverged
+from dualgp.training.monitor import Progress
+from dualgp.training.steps import GradientStep, NaturalGradientStep
+
+__all__ = [
+    "GradientStep",
+    "NaturalGradientStep",
+    "Progress",
+    "TrainingDiverged",
+    "fit",
+    "fit_ep",
+    "fit_lbfgs",
+    "fit_natgrads",
+]

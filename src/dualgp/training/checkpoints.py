@@ -1,0 +1,69 @@
+"""A training run's arrays on disk, with a digest of the run that they belong to."""
+
+import hashlib
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from dualgp.archive import read_archive, write_archive
+from dualgp.training.programs import Program
+
+_KIND, _VERSION = "dualgp checkpoint", 1
+
+
+def identify(setup: Any) -> str:
+    """A digest of the classes, settings and arrays in `setup`, the same in every process."""
+    digest = hashlib.sha256()
+
+    def visit(node: Any) -> None:
+        if isinstance(node, Program):
+            visit((node.constants, node.numbers))
+        elif isinstance(node, eqx.Module):
+            digest.update(type(node).__name__.encode())
+            visit(tuple(getattr(node, name) for name in node.__dataclass_fields__))
+        elif isinstance(node, tuple | list | dict):
+            for part in node.values() if isinstance(node, dict) else node:
+                visit(part)
+        elif eqx.is_array(node):
+            digest.update(np.ascontiguousarray(_as_numpy(node)).data)
+        elif isinstance(node, str | int | float | None) or hasattr(node, "__dataclass_fields__"):
+            digest.update(repr(node).encode())
+
+    visit(setup)
+    return digest.hexdigest()
+
+
+def write(path: Any, identity: str, contents: Any) -> None:
+    leaves = jax.tree.leaves(contents)
+    arrays = {str(index): _as_numpy(leaf) for index, leaf in enumerate(leaves)}
+    write_archive(path, _KIND, _VERSION, {"run": identity}, arrays)
+
+
+def read(path: Any, identity: str, like: Any) -> Any:
+    header, arrays = read_archive(path, _KIND, _VERSION)
+    leaves, structure = jax.tree.flatten(like)
+    if header["run"] != identity or len(arrays) != len(leaves):
+        raise ValueError(
+            f"The checkpoint {path} is from a run with another starting model, data, key or "
+            "settings. To resume, repeat the original call, with the original untrained model; "
+            "num_iters, the total, may grow. To start afresh, give another path."
+        )
+    return structure.unflatten(_restore(arrays[str(i)], leaf) for i, leaf in enumerate(leaves))
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _as_numpy(leaf: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _restore(array: np.ndarray, like: Any) -> Any:
+    if _is_key(like):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+    if isinstance(like, jax.Array):
+        return jax.device_put(array)
+    return array if isinstance(like, np.ndarray) else array.item()
