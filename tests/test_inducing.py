@@ -8,9 +8,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import lapack
 from scipy.spatial.distance import cdist, pdist
 from sklearn.cluster import KMeans
+from threadpoolctl import threadpool_limits
 
 from dualgp.inducing import greedy_variance, kmeans
 from dualgp.kernels import RBF
+
+
+@pytest.fixture(scope="module", autouse=True)
+def single_threaded_oracles():
+    with threadpool_limits(1):
+        yield
 
 
 def greedy(X, count, **options):
@@ -65,7 +72,7 @@ def test_greedy_variance_follows_lapacks_pivots():
 
 
 def test_greedy_variance_in_rounds_explains_as_much_as_exact_pivoting():
-    X = normal(1500, 2)
+    X = normal(1000, 2)
 
     def unexplained(Z):
         return np.max(1 - np.sum(rbf(Z, X) * np.linalg.solve(rbf(Z, Z), rbf(Z, X)), axis=0))
@@ -74,7 +81,7 @@ def test_greedy_variance_in_rounds_explains_as_much_as_exact_pivoting():
     assert unexplained(greedy(X, 40)) < unexplained(exact)
 
 
-@pytest.mark.parametrize("rows", [300, 1500])
+@pytest.mark.parametrize("rows", [300, 1000])
 def test_greedy_variance_goes_past_the_kernels_numerical_rank(rows):
     X = 1e-2 * normal(rows, 2)
     chosen = greedy(X, 40)

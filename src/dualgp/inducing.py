@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jaxtyping import Float, Int
+from threadpoolctl import threadpool_limits
 
 from dualgp.arrays import ArrayLike, as_columns, as_inputs, require_count
 
@@ -40,8 +41,9 @@ def kmeans(X: ArrayLike, num_inducing: Any, *, key: Any = None) -> Rows:
     scale = np.sqrt(weights @ points**2 / weights.sum())
     points /= np.where(scale > 0, scale, 1.0)
 
-    seeds = _seeds(points, weights, count, rng)
-    centres = _lloyd(points, weights, points[seeds]) * scale + mean + rows[0]
+    with _one_blas_thread():
+        seeds = _seeds(points, weights, count, rng)
+        centres = _lloyd(points, weights, points[seeds]) * scale + mean + rows[0]
     # Centres can coincide once rounded to X's units. The seeds cannot, so they fill any gap.
     distinct = dict.fromkeys(_row_bytes(np.vstack([centres, rows[seeds]])))
     return _from_bytes(distinct)[:count]
@@ -59,7 +61,18 @@ def greedy_variance(X: ArrayLike, num_inducing: Any, kernel: Any, *, key: Any = 
     kernel.check_columns(rows.shape[1])
     if len(rows) <= count:
         return rows
+    with _one_blas_thread():
+        return rows[_greedy_pivots(rows, count, kernel, rng)]
 
+
+def _one_blas_thread() -> threadpool_limits:
+    # These are many small products, and BLAS threads that wait on a busy core stall every one.
+    return threadpool_limits(1, user_api="blas")
+
+
+def _greedy_pivots(
+    rows: Rows, count: int, kernel: Any, rng: np.random.Generator
+) -> Int[np.ndarray, " count"]:
     inputs = as_inputs("X", rows)
     variance = np.array(kernel.diagonal(inputs))
     # As with a model's jitter, the choice stays well defined past the kernel's numerical rank.
@@ -78,7 +91,7 @@ def greedy_variance(X: ArrayLike, num_inducing: Any, kernel: Any, *, key: Any = 
         pivots, root = _pivoted_cholesky(residual, new, nugget, np.isin(shortlist, chosen))
         chosen = np.concatenate([chosen, shortlist[pivots]])
         if len(chosen) == count:
-            return rows[chosen]
+            return chosen
         cross = np.asarray(kernel.cross_covariance(rows[shortlist[pivots]], inputs))
         update = np.linalg.inv(root) @ (cross - explained[:, pivots].T @ done)
         factor[len(done) : len(chosen)] = update
