@@ -46,7 +46,11 @@ class Cavity(eqx.Module):
 
     def log_tilted(self, likelihood: Any, rows: Rows, mean: Array) -> Float[Array, " N"]:
         variance = jnp.maximum(self.variance + self.residual, 0.0)
-        return likelihood.log_tilted(rows.y, mean, variance, self.power)
+
+        def at_row(y: Array, mean: Array, variance: Array, power: Array) -> Array:
+            return likelihood.log_tilted(y[None], mean[None], variance[None], power)[0]
+
+        return jax.vmap(at_row)(rows.y, mean, variance, self.power)
 
 
 class Energy(AbstractRowTerm):
@@ -123,13 +127,20 @@ class EPSolver(AbstractSolver):
 
         row_sites, is_restricted = warm_start
         start = row_sites, Sites.flat(design.basis.hyper), is_restricted, jnp.zeros(()), True
-        row_sites, sites, is_restricted, remaining, _ = lax.while_loop(lambda o: o[-1], attempt, start)
+        row_sites, sites, is_restricted, remaining, _ = lax.while_loop(
+            lambda o: o[-1], attempt, start
+        )
         point = Linearisation.at(design.basis, sites, sites.posterior())
         result = one_pass(design, point, Energy(self.power), HoldSites(), row_state=row_sites)
         return Solution(result.bound, result.gradient, sites, (row_sites, is_restricted), remaining)
 
     def _iterate(
-        self, design: Design, row_sites: RowSites, is_restricted: Any, tolerance: Any, max_steps: Any
+        self,
+        design: Design,
+        row_sites: RowSites,
+        is_restricted: Any,
+        tolerance: Any,
+        max_steps: Any,
     ) -> _Search:
         def step(search: _Search) -> _Search:
             mix = lambda old, new: old + search.rate * (new - old)  # noqa: E731
@@ -139,7 +150,9 @@ class EPSolver(AbstractSolver):
             new_gap = gap(sites, proposed[1], posterior)
             rate = jnp.where(search.count == 0, 1.0, relaxed_rate(search.rate, search.gap, new_gap))
             moved = _Search(trial, tuple(proposed), new_gap, rate, search.count + 1)
-            stayed = _Search(search.current, search.proposed, search.gap, search.rate / 2, moved.count)
+            stayed = _Search(
+                search.current, search.proposed, search.gap, search.rate / 2, moved.count
+            )
             is_valid = is_proper & jnp.isfinite(new_gap).all()
             return jax.tree.map(lambda new, old: jnp.where(is_valid, new, old), moved, stayed)
 

@@ -89,7 +89,9 @@ class JointModel(eqx.Module):
         parts = {"kernel": prior.kernel, "mean_function": prior.mean_function}
         for name, part in parts.items():
             if not isinstance(part, tuple):
-                parts[name] = (part,) * count if count > 1 and not likelihood.shares_kernel else part
+                parts[name] = (
+                    (part,) * count if count > 1 and not likelihood.shares_kernel else part
+                )
             elif len(part) not in (1, count):
                 raise ValueError(
                     f"{name} lists {len(part)} entries, but {type(likelihood).__name__} has "
@@ -101,7 +103,9 @@ class JointModel(eqx.Module):
     def check_columns(self, num_columns: int) -> None:
         """Raise unless the kernels and mean functions suit inputs with `num_columns` columns."""
         for part in self.prior.kernels + self.prior.mean_functions:
-            for module in jax.tree.leaves(part, is_leaf=lambda node: hasattr(node, "check_columns")):
+            for module in jax.tree.leaves(
+                part, is_leaf=lambda node: hasattr(node, "check_columns")
+            ):
                 module.check_columns(num_columns)
 
     def check_offset(self, offset: Any) -> None:

@@ -77,6 +77,8 @@ def guarded_step(
         return ~is_safe & (count < _MOST_TRIALS) & jnp.isfinite(start.bound)
 
     no = jnp.array(False)
-    trial, rate, is_safe, is_far, _ = lax.while_loop(keep_looking, attempt, (start, rate, no, no, 0))
+    trial, rate, is_safe, is_far, _ = lax.while_loop(
+        keep_looking, attempt, (start, rate, no, no, 0)
+    )
     end = jax.tree.map(lambda new, old: jnp.where(is_safe, new, old), trial, start)
     return GuardedStep(end, jnp.where(is_safe, rate, 0.0), is_far)

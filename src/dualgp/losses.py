@@ -107,7 +107,7 @@ def _scale_of_first_call(jaxpr: Jaxpr) -> float | None:
     call, *rest = jaxpr.eqns
     if list(call.invars) != list(jaxpr.invars):
         return None
-    scale, value = 1.0, call.outvars[0]
+    scale, value = 1.0, call.outvars[-1]
     for eqn in rest:
         constants = [float(var.val) for var in eqn.invars if isinstance(var, Literal)]
         if [var for var in eqn.invars if not isinstance(var, Literal)] != [value]:

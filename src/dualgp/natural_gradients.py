@@ -150,7 +150,9 @@ def update_sites(
     """The step in whitened coordinates. `family` gives only the type and structure of `q`."""
     posterior = sites.posterior()
     if loss.term is None:
-        bound, target, gradient, evaluate = _by_autodiff(family, basis, sites, posterior, data, loss)
+        bound, target, gradient, evaluate = _by_autodiff(
+            family, basis, sites, posterior, data, loss
+        )
         lift, num_floored = None, jnp.zeros((), int)
     else:
         term, design = loss.term, Design(basis, Rows.of(data))
@@ -199,6 +201,8 @@ def _by_autodiff(
     value, (gradient, slope) = eqx.filter_value_and_grad(moving)((basis.hyper, sites))
     # Multiply by the inverse Fisher information, which in these coordinates is the precision.
     precision = sites.matrix + jnp.eye(sites.vector.shape[-1])
-    matrix = 2 * precision @ symmetrise(slope.matrix + outer(slope.vector, posterior.mean)) @ precision
+    matrix = (
+        2 * precision @ symmetrise(slope.matrix + outer(slope.vector, posterior.mean)) @ precision
+    )
     direction = Sites(matvec(precision, slope.vector), symmetrise(matrix)).recentred(posterior.mean)
     return value, sites + direction, gradient, lambda sites, _: (value_in(basis, sites), None)

@@ -60,7 +60,9 @@ def conjugate_sites(design: Design) -> tuple[Float[Array, ""], Sites]:
 
     def visit(rows: Rows, projection: Projection) -> tuple:
         residual = projection.residual
-        given_v = Moments(projection.mean, jnp.broadcast_to(residual, projection.mean.shape), residual)
+        given_v = Moments(
+            projection.mean, jnp.broadcast_to(residual, projection.mean.shape), residual
+        )
         likelihood = design.basis.hyper.model.likelihood
         values, alpha, beta = Variational().derivatives(likelihood, rows, given_v)
         sites = Sites.tie(projection, rows.weight * alpha, rows.weight * beta)

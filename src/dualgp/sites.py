@@ -95,7 +95,9 @@ class RowSites(eqx.Module):
         return Sites.tie(projection, rows.weight * centred, rows.weight * self.precision.T)
 
     def tie_all(self, design: Design) -> Sites:
-        return design.sum(lambda rows, projection: (rows.state.tie(rows, projection), None), self)[0]
+        return design.sum(lambda rows, projection: (rows.state.tie(rows, projection), None), self)[
+            0
+        ]
 
     def without_negative(self) -> "RowSites":
         """Sites that give a proper posterior under any prior."""

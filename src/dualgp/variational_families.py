@@ -72,7 +72,9 @@ class AbstractVariationalFamily(eqx.Module):
     def check_data(self, data: Any, name: str = "data") -> None:
         """Raise unless `data` is a `Dataset` that this model can read."""
         if not isinstance(data, Dataset):
-            raise TypeError(f"{name} must be a dualgp.Dataset(X, y), but got {type(data).__name__}.")
+            raise TypeError(
+                f"{name} must be a dualgp.Dataset(X, y), but got {type(data).__name__}."
+            )
         expected = jax.tree.leaves(self.inducing_inputs)[0].shape[-1]
         if data.X.shape[1] != expected:
             raise ValueError(

@@ -70,7 +70,12 @@ def fit_natgrads(
     monitor = Monitor(check_every=check_every, **monitoring)
     batches, example = _batches(model, train_data, batch_size, key)
     step = NaturalGradientStep(
-        model, example, objective=objective, optim=optim, natgrad_lr=natgrad_lr, beta_floor=beta_floor
+        model,
+        example,
+        objective=objective,
+        optim=optim,
+        natgrad_lr=natgrad_lr,
+        beta_floor=beta_floor,
     )
     num_iters = require_count("num_iters", num_iters, minimum=0)
     if callable(natgrad_lr):
@@ -136,7 +141,9 @@ def fit_lbfgs(
             "dual_elbo, tight_elbo or collapsed_elbo. For any other loss, use fit_natgrads."
         )
     solver = variational_solver(loss.term, model.model.likelihood)
-    return _fit_profiled("fit_lbfgs", model, train_data, solver, loss.scale, tolerance, num_iters, monitor)
+    return _fit_profiled(
+        "fit_lbfgs", model, train_data, solver, loss.scale, tolerance, num_iters, monitor
+    )
 
 
 def fit_ep(
@@ -167,7 +174,9 @@ def fit_ep(
     power = as_float("power", power).reshape(())
     require("power", power, (power > 0) & (power <= 1), "above 0 and at most 1")
     solver = EPSolver(power)
-    return _fit_profiled("fit_ep", model, train_data, solver, np.float64(1), tolerance, num_iters, monitor)
+    return _fit_profiled(
+        "fit_ep", model, train_data, solver, np.float64(1), tolerance, num_iters, monitor
+    )
 
 
 def _fit_profiled(

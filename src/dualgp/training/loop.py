@@ -71,7 +71,9 @@ class TrainingInterrupted(UserWarning):
     """Ctrl-C ended training, and the model so far was returned."""
 
 
-def _train_on_host(step: AbstractStep, batches: Any, num_iters: int, monitor: Monitor, run: Run) -> None:
+def _train_on_host(
+    step: AbstractStep, batches: Any, num_iters: int, monitor: Monitor, run: Run
+) -> None:
     count, previous, is_stopped = 1, None, monitor.is_spent(run)
     with _progress_bar(monitor.verbose, run.iteration, num_iters) as report:
         while not is_stopped and run.iteration < num_iters and not step.is_done(run.state):
@@ -132,7 +134,9 @@ def _train_traced(
     is_finite = jnp.isfinite(last)
     for leaf in jax.tree.leaves(step.learned(state)):
         is_finite &= jnp.isfinite(leaf).all()
-    state, last = eqx.error_if((state, last), ~is_finite, f"The loss is not finite. {_LIKELY_CAUSES}")
+    state, last = eqx.error_if(
+        (state, last), ~is_finite, f"The loss is not finite. {_LIKELY_CAUSES}"
+    )
     history = jnp.where(jnp.arange(num_iters) < state.iteration, info.loss[:num_iters], last)
     return step.model(state), history
 
@@ -146,7 +150,9 @@ def _stretch(
     def advance(carry: tuple) -> tuple:
         done, _, state, infos = carry
         state, info = step.advance(state, batches.at(state.iteration))
-        infos = jax.tree.map(lambda all, new: lax.dynamic_update_index_in_dim(all, new, done, 0), infos, info)
+        infos = jax.tree.map(
+            lambda all, new: lax.dynamic_update_index_in_dim(all, new, done, 0), infos, info
+        )
         return done + 1, jnp.isfinite(info.loss), state, infos
 
     def keep_going(carry: tuple) -> Array:

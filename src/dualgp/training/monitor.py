@@ -77,7 +77,9 @@ class Monitor:
 
     @property
     def is_active(self) -> bool:
-        return any(part is not None for part in (self.callback, self.validation_data, self.checkpoint))
+        return any(
+            part is not None for part in (self.callback, self.validation_data, self.checkpoint)
+        )
 
     def start(self, step: AbstractStep, batches: Any, run: Run) -> Run:
         """`run`, or the one in the checkpoint if there is one."""
@@ -102,9 +104,13 @@ class Monitor:
         if run.iteration % self.check_every == 0:
             self.save(step, run)
         build_model = functools.partial(step.model, run.state)
-        asked = self.callback and self.callback(Progress(run.iteration, run.info, score, build_model))
+        asked = self.callback and self.callback(
+            Progress(run.iteration, run.info, score, build_model)
+        )
         # Only True stops: a callback that ends in a plotting or logging call returns other things.
-        return (isinstance(asked, bool | np.bool_ | jax.Array) and _is_true(asked)) or self.is_spent(run)
+        return (
+            isinstance(asked, bool | np.bool_ | jax.Array) and _is_true(asked)
+        ) or self.is_spent(run)
 
     def is_spent(self, run: Run) -> bool:
         return run.checks_since_best >= self.patience

@@ -93,7 +93,9 @@ class Optimiser(eqx.Module):
         # A short memory, so that the huge gradients of a poor start do not slow later steps.
         optim = optax.adam(0.02, b2=0.99) if optim is None else optim
         if not isinstance(optim, optax.GradientTransformation):
-            raise TypeError(f"optim must be an Optax optimiser like optax.adam(0.01), not {optim!r}.")
+            raise TypeError(
+                f"optim must be an Optax optimiser like optax.adam(0.01), not {optim!r}."
+            )
         params = eqx.filter_eval_shape(Coordinates.initial, self.coordinates)
         self.init = Program(optim.init, params)
         self.update = Program(optim.update, params, jax.eval_shape(self.init, params), params)
