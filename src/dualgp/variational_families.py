@@ -1,7 +1,7 @@
 """Three ways to store `q(u)`. Each only says how its numbers map to and from the whitened form."""
 
 import abc
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -90,7 +90,7 @@ class AbstractVariationalFamily(eqx.Module):
         vector, matrix = paramax.unwrap([getattr(self, name) for name in self.stored_fields])
         return vector.T, matrix.reshape(-1, *matrix.shape[-2:])
 
-    def with_sites(self, basis: Basis, sites: Sites) -> Self:
+    def with_sites(self, basis: Basis, sites: Sites) -> "AbstractVariationalFamily":
         """This family holding the `q(u)` of whitened `sites`, with its wrappers as they were."""
         vector, matrix = self.store(basis, sites)
         values = vector.T, _for_users(matrix)
