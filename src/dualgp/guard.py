@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from dualgp.linalg import matvec
+from dualgp.linalg import matvec, vecmat
 from dualgp.posterior import Basis, Posterior
 from dualgp.sites import Sites
 
@@ -64,7 +64,7 @@ def guarded_step(
         shift, growth = posterior.mean - mean, posterior.covariance - covariance
         gain = bound - start.bound - (0.0 if lift is None else jnp.sum(lift * growth) / 2)
         promised = jnp.sum(mean_slope * shift) - jnp.sum(curvature * growth) / 2
-        excess = jnp.max(jnp.abs(matvec(basis.factor.lower, shift)).max(-1) / radius)
+        excess = jnp.max(jnp.abs(vecmat(shift, basis.factor.upper)).max(-1) / radius)
         rises = (gain >= _SUFFICIENT_GAIN * promised - tolerance) | (jnp.abs(promised) < tolerance)
         is_safe = jnp.isfinite(bound) & rises & (excess <= 1)
         shrink = jnp.where(excess > 2, jnp.maximum(1 / excess, 1e-3), 0.5)

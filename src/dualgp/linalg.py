@@ -1,6 +1,8 @@
 """A Cholesky factor with its inverse, and products that skip a matrix's known zeros.
 
-Every array has a leading latent axis, and an axis of length one broadcasts.
+Every array has a leading latent axis, and an axis of length one broadcasts. XLA on the CPU copies
+an array to transpose it, which costs a quarter of an M x M product, so factors are kept the way
+LAPACK returns them and `matmul_transposed` stands in for `a @ b.mT`.
 """
 
 import itertools
@@ -14,30 +16,39 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-_SMALLEST_PANEL = 128  # Thinner products lose more to copying than they save in arithmetic.
+_SMALLEST_PANEL = 256  # Thinner products lose more to copying than they save in arithmetic.
 _MOST_PANELS = 4
 
 
 class Cholesky(eqx.Module):
-    """`lower @ lower.mT` is the factorised matrix, and `inverse` is the inverse of `lower`.
+    """The factorised matrix is `lower @ upper`. The inverse of `upper` is `inverse_upper`.
 
     With the inverse at hand every later step is a matrix product, which XLA runs on all cores.
     """
 
-    lower: Float[Array, "K M M"]
-    inverse: Float[Array, "K M M"]
+    upper: Float[Array, "K M M"]
+    inverse_upper: Float[Array, "K M M"]
+
+    @property
+    def lower(self) -> Float[Array, "K M M"]:
+        return self.upper.mT
+
+    @property
+    def inverse(self) -> Float[Array, "K M M"]:
+        """The inverse of `lower`."""
+        return self.inverse_upper.mT
 
     def solve(self, right: Float[Array, "L M N"]) -> Float[Array, "L M N"]:
         """`inverse @ right`, refined once to the accuracy of a triangular solve."""
         return _refined(self.lower, self.inverse, right)
 
-    def solve_transposed(self, right: Float[Array, "L M N"]) -> Float[Array, "L M N"]:
-        return _refined(self.lower.mT, self.inverse.mT, right)
+    def solve_upper(self, right: Float[Array, "L M N"]) -> Float[Array, "L M N"]:
+        return _refined(self.upper, self.inverse_upper, right)
 
 
 def _refined(matrix: Array, inverse: Array, right: Array) -> Array:
-    rough = inverse @ right
-    return rough + inverse @ (right - matrix @ rough)
+    rough = matmul(inverse, right)
+    return rough + matmul(inverse, right - matmul(matrix, rough))
 
 
 def _one_at_a_time(function: Callable) -> Callable:
@@ -61,9 +72,10 @@ def _invert(lower: Float[Array, "M M"]) -> Float[Array, "M M"]:
 
 
 def _factorise(matrix: Float[Array, "M M"]) -> tuple[Array, Array]:
-    # LAPACK is column-major: the transpose of a symmetric matrix reaches it without a copy.
-    lower = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-    return lower, _invert(lower)
+    # LAPACK is column-major, so these transposes are free. The primitive leaves the triangle that
+    # the solve ignores unmasked, which saves a pass whenever only the inverse is wanted.
+    lower = lax.linalg.cholesky_p.bind(matrix.T)
+    return jnp.where(np.tri(len(matrix), dtype=bool).T, lower.T, 0.0), _invert(lower).T
 
 
 _factorise_each, _invert_each = _one_at_a_time(_factorise), _one_at_a_time(_invert)
@@ -78,8 +90,9 @@ def cholesky(matrices: Float[Array, "K M M"]) -> Cholesky:
 @cholesky.defjvp
 def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Cholesky, Cholesky]:
     factor = cholesky(*primals)
-    half = lower_half(factor.inverse @ symmetrise(*tangents) @ factor.inverse.mT)
-    return factor, Cholesky(factor.lower @ half, -half @ factor.inverse)
+    half = lower_half(factor.inverse @ symmetrise(*tangents) @ factor.inverse_upper)
+    inverse_upper = -matmul_transposed(factor.inverse_upper, half)
+    return factor, Cholesky(half.mT @ factor.upper, inverse_upper)
 
 
 @jax.custom_jvp
@@ -101,12 +114,32 @@ def symmetrise(matrix: Float[Array, "K M M"]) -> Float[Array, "K M M"]:
     return (matrix + matrix.mT) / 2
 
 
+def matmul(left: Float[Array, "_ P M"], right: Float[Array, "_ M N"]) -> Float[Array, "_ P N"]:
+    return _contract(left, right, 0)
+
+
+def matmul_transposed(
+    left: Float[Array, "_ P M"], right: Float[Array, "_ N M"]
+) -> Float[Array, "_ P N"]:
+    """`left @ right.mT`."""
+    return _contract(left, right, 1)
+
+
+def _contract(left: Array, right: Array, axis: int) -> Array:
+    if len(right) == 1:
+        return lax.dot_general(left, right[0], (((2,), (axis,)), ((), ())))
+    left = jnp.broadcast_to(left, (len(right), *left.shape[1:]))
+    return lax.dot_general(left, right, (((2,), (axis + 1,)), ((0,), (0,))))
+
+
 def matvec(matrix: Float[Array, "_ N M"], vector: Float[Array, "_ M"]) -> Float[Array, "_ N"]:
-    return (matrix @ vector[..., None])[..., 0]
+    if len(matrix) == 1:
+        return matmul_transposed(vector[None], matrix)[0]
+    return matmul_transposed(vector[:, None], matrix)[:, 0]
 
 
 def vecmat(vector: Float[Array, "_ M"], matrix: Float[Array, "_ M N"]) -> Float[Array, "_ N"]:
-    return (vector[:, None] @ matrix)[:, 0]
+    return matmul(vector[:, None], matrix)[:, 0]
 
 
 def outer(left: Float[Array, "_ M"], right: Float[Array, "_ N"]) -> Float[Array, "_ M N"]:
@@ -118,38 +151,36 @@ def sum_to(array: Array, count: int) -> Array:
     return array if len(array) == count else array.sum(0, keepdims=True)
 
 
-def _panels(size: int) -> list[tuple[int, int]]:
+def _panels(size: int) -> list[slice]:
     count = max(1, min(_MOST_PANELS, size // _SMALLEST_PANEL))
-    return list(itertools.pairwise(size * index // count for index in range(count + 1)))
+    edges = itertools.pairwise(size * index // count for index in range(count + 1))
+    return list(itertools.starmap(slice, edges))
 
 
 def lower_matmul(
     lower: Float[Array, "_ M M"], right: Float[Array, "_ M N"]
 ) -> Float[Array, "_ M N"]:
     """`lower @ right` for a lower-triangular `lower`."""
-    panels = _panels(lower.shape[-1])
-    return jnp.concatenate([lower[:, a:b, :b] @ right[:, :b] for a, b in panels], axis=-2)
+    strips = [matmul(lower[:, p, : p.stop], right[:, : p.stop]) for p in _panels(lower.shape[-1])]
+    return jnp.concatenate(strips, axis=-2)
 
 
 def upper_matmul(
     upper: Float[Array, "_ M M"], right: Float[Array, "_ M N"]
 ) -> Float[Array, "_ M N"]:
     """`upper @ right` for an upper-triangular `upper`."""
-    panels = _panels(upper.shape[-1])
-    return jnp.concatenate([upper[:, a:b, a:] @ right[:, a:] for a, b in panels], axis=-2)
+    strips = [matmul(upper[:, p, p.start :], right[:, p.start :]) for p in _panels(upper.shape[-1])]
+    return jnp.concatenate(strips, axis=-2)
 
 
 def symmetric_matmul(
     left: Float[Array, "_ M N"], right: Float[Array, "_ M N"]
 ) -> Float[Array, "_ M M"]:
     """`left @ right.mT`, where that is known to be symmetric: one triangle is computed."""
-    size = left.shape[-2]
-    panels = _panels(size)
-    if len(panels) == 1:
-        return left @ right.mT
-    strips = []
-    for a, b in panels:
-        strip = (left[:, a:b] @ right[:, :b].mT) * np.where(np.arange(b) < a, 1.0, 0.5)
-        strips.append(jnp.pad(strip, ((0, 0), (0, 0), (0, size - b))))
-    half = jnp.concatenate(strips, axis=-2)
-    return half + half.mT
+    panels = _panels(left.shape[-2])
+    strips = [matmul_transposed(left[:, p], right[:, : p.stop]) for p in panels]
+    rows = [
+        jnp.concatenate([strips[i], *(below[:, :, p].mT for below in strips[i + 1 :])], axis=-1)
+        for i, p in enumerate(panels)
+    ]
+    return jnp.concatenate(rows, axis=-2)

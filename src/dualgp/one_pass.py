@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from dualgp.linalg import outer, sum_to, symmetric_matmul, upper_matmul
+from dualgp.linalg import matmul, outer, sum_to, symmetric_matmul, upper_matmul
 from dualgp.posterior import Design, Hyperparameters, Moments, Projection, non_negative
 from dualgp.row_terms import AbstractRowTerm, floor_lift
 from dualgp.rows import Rows
@@ -87,7 +87,7 @@ def _sum_chunk(
 ) -> tuple[RowSums, RowSites]:
     hyper, count = point.basis.hyper, len(projection.cross)
     # One product gives both the marginal variances and their derivative in Kzx.
-    explained = point.gain @ projection.whitened
+    explained = matmul(point.gain, projection.whitened)
     variance = projection.variance - jnp.sum(explained * projection.cross, axis=-2)
     moments = Moments(
         point.posterior.mean_at(projection), non_negative(variance), projection.residual
@@ -102,7 +102,7 @@ def _sum_chunk(
     cross_adjoint = sum_to(outer(weights, alpha) + beta[:, None] * explained, count)
     variance_adjoint, residual_adjoint = sum_to(slope.variance, count), None
     if term.uses_residual:
-        interpolation = upper_matmul(point.basis.factor.inverse.mT, projection.whitened)
+        interpolation = upper_matmul(point.basis.factor.inverse_upper, projection.whitened)
         weighted = slope.residual[:, None] * interpolation
         cross_adjoint -= 2 * weighted
         variance_adjoint += slope.residual

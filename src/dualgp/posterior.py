@@ -105,27 +105,32 @@ class Moments(eqx.Module):
 
 
 class Posterior(eqx.Module):
-    """`q(v) = N(mean, root' root)`, where `root` is lower triangular or else upper triangular."""
+    """`q(v) = N(mean, factor factor')`, where `factor` is upper or else lower triangular."""
 
     mean: Float[Array, "L M"]
-    root: Float[Array, "L M M"]
-    is_lower: bool = eqx.field(static=True)
+    factor: Float[Array, "L M M"]
+    is_upper: bool = eqx.field(static=True)
+
+    @property
+    def root(self) -> Float[Array, "L M M"]:
+        """The transpose of `factor`."""
+        return self.factor.mT
 
     @property
     def covariance(self) -> Float[Array, "L M M"]:
-        return symmetric_matmul(self.root.mT, self.root.mT)
+        return symmetric_matmul(self.factor, self.factor)
 
     def logdet(self) -> Float[Array, ""]:
         """Of the covariance, summed over the latents."""
-        return 2 * jnp.log(jnp.abs(jnp.diagonal(self.root, axis1=-2, axis2=-1))).sum()
+        return 2 * jnp.log(jnp.abs(jnp.diagonal(self.factor, axis1=-2, axis2=-1))).sum()
 
     def kl(self) -> Float[Array, ""]:
         """The divergence from the prior."""
-        return (jnp.sum(self.root**2) + jnp.sum(self.mean**2) - self.mean.size - self.logdet()) / 2
+        return (jnp.sum(self.factor**2) + jnp.sum(self.mean**2) - self.mean.size - self.logdet()) / 2
 
     def spread(self, projection: Projection) -> Float[Array, "L M N"]:
         """A root of the covariance that uncertainty in `v` gives to `f`."""
-        return (lower_matmul if self.is_lower else upper_matmul)(self.root, projection.whitened)
+        return (lower_matmul if self.is_upper else upper_matmul)(self.root, projection.whitened)
 
     def mean_at(self, projection: Projection) -> Float[Array, "L N"]:
         return projection.mean + vecmat(self.mean, projection.whitened)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from dualgp.linalg import (
     cholesky,
     invert_lower,
+    matmul,
     matvec,
     symmetric_matmul,
     vecmat,
@@ -38,15 +39,15 @@ class Sites(eqx.Module):
 
     @staticmethod
     def of(posterior: Posterior) -> "Sites":
-        root = posterior.root
-        inverse = invert_lower(root) if posterior.is_lower else invert_lower(root.mT).mT
-        precision = inverse @ inverse.mT
+        factor = posterior.factor
+        inverse = invert_lower(factor.mT) if posterior.is_upper else invert_lower(factor).mT
+        precision = symmetric_matmul(inverse, inverse)
         vector = matvec(inverse, vecmat(posterior.mean, inverse))
         return Sites(vector, precision - jnp.eye(precision.shape[-1]))
 
     def posterior(self) -> Posterior:
-        root = cholesky(self.matrix + jnp.eye(self.matrix.shape[-1])).inverse
-        return Posterior(vecmat(matvec(root, self.vector), root), root, is_lower=True)
+        factor = cholesky(self.matrix + jnp.eye(self.matrix.shape[-1])).inverse_upper
+        return Posterior(matvec(factor, vecmat(self.vector, factor)), factor, is_upper=True)
 
     def log_normaliser(self) -> Float[Array, ""]:
         """The log of the factor's expectation under the prior."""
@@ -66,7 +67,7 @@ class Sites(eqx.Module):
 
     def transformed(self, change: Float[Array, "K P M"]) -> "Sites":
         """The same factor as a function of `v_new`, where `v = change' v_new`."""
-        matrix = symmetric_matmul(change @ self.matrix, change)
+        matrix = symmetric_matmul(matmul(change, self.matrix), change)
         return Sites(matvec(change, self.vector), matrix)
 
 

@@ -13,6 +13,8 @@ from jaxtyping import Array, Float
 from dualgp.linalg import (
     lower_half,
     lower_matmul,
+    matmul,
+    matmul_transposed,
     matvec,
     outer,
     sum_to,
@@ -37,11 +39,11 @@ class Linearisation(eqx.Module):
     def at(basis: Basis, sites: Sites, posterior: Posterior) -> "Linearisation":
         covariance = posterior.covariance
         explained = jnp.eye(covariance.shape[-1]) - covariance
-        gain = upper_matmul(basis.factor.inverse.mT, explained)
+        gain = upper_matmul(basis.factor.inverse_upper, explained)
         return Linearisation(basis, sites, posterior, covariance, gain)
 
     def unwhiten(self, vector: Float[Array, "L M"]) -> Float[Array, "L M"]:
-        return vecmat(vector, self.basis.factor.inverse)
+        return matvec(self.basis.factor.inverse_upper, vector)
 
 
 class InducingAdjoints(eqx.Module):
@@ -69,20 +71,20 @@ class HoldSites(AbstractTransport):
         prior, Z = new.hyper.model.prior, new.hyper.Z
         # As a correction to Kzz = L L', the projection is exactly the identity while Z stays put.
         moved = prior.cross(Z, old.hyper.Z) - prior.cross(Z, Z)
-        whitened = new.factor.lower.mT + lower_matmul(new.factor.inverse, moved)
-        return sites.transformed(lower_matmul(old.factor.inverse, whitened.mT).mT)
+        whitened = new.factor.upper + lower_matmul(new.factor.inverse, moved)
+        return sites.transformed(matmul(whitened, old.factor.inverse_upper))
 
     def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:
-        inverse, gain = point.basis.factor.inverse, point.gain
-        count = len(inverse)
+        inverse_upper, gain = point.basis.factor.inverse_upper, point.gain
+        count = len(inverse_upper)
         weights = point.unwhiten(point.posterior.mean)
         error = slope.vector - point.posterior.mean
-        curved = gain @ slope.matrix
+        curved = matmul(gain, slope.matrix)
         quadratic = sum_to(symmetric_matmul(curved + gain, gain), count)
         pull = matvec(gain, error)
         gram = -quadratic / 2 - sum_to(outer(pull + weights / 2, weights), count)
         exchange = outer(pull, weights) - outer(weights, point.unwhiten(error) - pull)
-        linear = upper_matmul(inverse.mT, sum_to(curved, count).mT).mT
+        linear = matmul_transposed(sum_to(curved, count), inverse_upper)
         return InducingAdjoints(gram, moved=quadratic - linear + sum_to(exchange, count))
 
 
@@ -101,10 +103,10 @@ class HoldMoments(AbstractTransport):
 
     def carry(self, sites: Sites, old: Basis, new: Basis) -> Sites:
         identity = jnp.eye(len(new.hyper.Z))
-        change = lower_matmul(old.factor.inverse, new.factor.lower).mT
+        change = upper_matmul(new.factor.upper, old.factor.inverse_upper)
         shift = old.hyper.mean(old.hyper.Z) - new.hyper.mean(new.hyper.Z)
         whole = Sites(sites.vector, sites.matrix + identity).transformed(change)
-        whole = whole.recentred(matvec(new.factor.inverse, shift))
+        whole = whole.recentred(vecmat(shift, new.factor.inverse_upper))
         return Sites(whole.vector, whole.matrix - identity)
 
     def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:
@@ -123,6 +125,6 @@ def _whitening_adjoint(point: Linearisation, slope: Sites) -> Float[Array, "L M 
 
 
 def _through_whitening(point: Linearisation, adjoint: Array) -> Float[Array, "K M M"]:
-    inverse = point.basis.factor.inverse
-    half = upper_matmul(inverse.mT, lower_half(sum_to(adjoint, len(inverse))))
-    return -upper_matmul(inverse.mT, half.mT)
+    inverse_upper = point.basis.factor.inverse_upper
+    half = lower_half(sum_to(adjoint, len(inverse_upper)))
+    return -matmul_transposed(upper_matmul(inverse_upper, half), inverse_upper)

@@ -161,13 +161,13 @@ class DualVariationalGaussian(AbstractVariationalFamily):
         self._initialise(model, inducing_inputs, dual_vector, dual_matrix)
 
     def sites(self, basis: Basis) -> Sites:
-        return Sites(*self.stored()).transformed(basis.factor.lower.mT)
+        return Sites(*self.stored()).transformed(basis.factor.upper)
 
     def posterior(self, basis: Basis) -> Posterior:
         return self.sites(basis).posterior()
 
     def store(self, basis: Basis, sites: Sites) -> Stored:
-        solve = basis.factor.solve_transposed
+        solve = basis.factor.solve_upper
         return solve(sites.vector[..., None])[..., 0], symmetrise(solve(solve(sites.matrix).mT))
 
     def stored_prior(self) -> tuple[Any, Any]:
@@ -201,7 +201,7 @@ class WhitenedVariationalGaussian(AbstractMomentFamily):
 
     def posterior(self, basis: Basis) -> Posterior:
         mean, root = self.stored()
-        return Posterior(mean, root.mT, is_lower=False)
+        return Posterior(mean, root, is_upper=False)
 
     def store(self, basis: Basis, sites: Sites) -> Stored:
         return _whitened_moments(sites)
@@ -220,7 +220,7 @@ class VariationalGaussian(AbstractMomentFamily):
         mean, root = self.stored()
         centred = mean - basis.hyper.mean(basis.hyper.Z)
         solve = basis.factor.solve
-        return Posterior(solve(centred[..., None])[..., 0], solve(root).mT, is_lower=False)
+        return Posterior(solve(centred[..., None])[..., 0], solve(root), is_upper=False)
 
     def store(self, basis: Basis, sites: Sites) -> Stored:
         mean, root = _whitened_moments(sites)

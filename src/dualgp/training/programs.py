@@ -55,7 +55,7 @@ class Program(eqx.Module):
         return jax.tree.unflatten(self.code.output_structure, outputs)
 
 
-def _inner_constants(jaxpr: Jaxpr) -> list[bytes]:
+def _inner_constants(jaxpr: Any) -> list[bytes]:
     """The arrays that nested compiled functions close over, which printing leaves out."""
     found = []
     for eqn in jaxpr.eqns:
