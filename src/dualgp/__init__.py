@@ -14,6 +14,7 @@ from dualgp import (
     variational_families,
 )
 from dualgp.dataset import Dataset
+from dualgp.online import update
 from dualgp.parameters import freeze
 from dualgp.training import TrainingDiverged, fit, fit_ep, fit_lbfgs, fit_natgrads
 
@@ -35,5 +36,6 @@ __all__ = [
     "parameters",
     "priors",
     "training",
+    "update",
     "variational_families",
 ]

@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_columns, as_inputs, check_inputs, require_finite
+from dualgp.arrays import ArrayLike, as_columns, as_float, as_inputs, require_finite
 from dualgp.compilation import compiled
 from dualgp.distributions import Marginals
-from dualgp.linalg import cholesky, matvec, symmetrise
-from dualgp.posterior import Basis, Posterior
-from dualgp.rows import Rows, map_rows
+from dualgp.linalg import cholesky, matvec, symmetrise, vecmat
+from dualgp.posterior import Basis, Hyperparameters, Posterior, non_negative
+from dualgp.row_maps import RowMap, as_rows, once_per_object
+from dualgp.rows import Rows
+from dualgp.sampling import DEFAULT_NUM_FEATURES, FunctionSamples, latents_last, sample_functions
 
 _LARGEST_JOINT = 20_000
+_BULK_ROWS_PER_INDUCING = 32  # From here on, an eigendecomposition pays for itself in one call.
+_ROUNDING = 1e-9
 
 
 class ConditionedPosterior(eqx.Module):
@@ -31,10 +35,12 @@ class ConditionedPosterior(eqx.Module):
 
     def marginals(self, X: ArrayLike) -> tuple[Float[Array, "N *L"], Float[Array, "N *L"]]:
         """The latent mean and variance at each row: `(N,)`, or `(N, L)` for several latents."""
-        hyper = self.basis.hyper
-        return map_rows(_marginals, self, check_inputs("X", X, hyper.Z.shape[1]), hyper.chunk)
+        X, direct = as_rows(X), _direct_map(self)
+        is_bulk = len(X) > _BULK_ROWS_PER_INDUCING * self.posterior.mean.shape[-1]
+        return (_bulk_map(self) if is_bulk and direct.can_use_host(X) else direct)(X)
 
     def __call__(self, X: ArrayLike) -> "LatentGaussian":
+        """The joint Gaussian over the latent function at `X`."""
         X = as_inputs("X", X, self.basis.hyper.Z.shape[1])
         return LatentGaussian(*self.marginals(X), self, X)
 
@@ -43,25 +49,76 @@ class ConditionedPosterior(eqx.Module):
         mean, variance = self.marginals(X)
         model = self.basis.hyper.model
         if offset is not None:
-            if np.ndim(offset) == 0:
-                offset = jnp.full(mean.shape, offset)
-            offset = as_columns("offset", offset)
-            model.check_offset(offset)
+            offset = as_float("offset", offset)
             require_finite("offset", offset)
-            if len(offset) != len(mean):
-                raise ValueError(f"X has {len(mean)} rows but offset has {len(offset)}.")
-            mean = mean + offset.reshape(mean.shape)
+            if offset.ndim:
+                offset = as_columns("offset", offset)
+                model.check_offset(offset)
+                if len(offset) != len(mean):
+                    raise ValueError(f"X has {len(mean)} rows but offset has {len(offset)}.")
+                offset = offset.reshape(mean.shape)
+            # On the host where possible: an eager sum would compile for each number of rows.
+            mean = jax.device_put(as_float("mean", mean) + offset)
         return model.likelihood(Marginals(mean, variance), **options)
 
+    def sample_functions(
+        self, key: Any, num_samples: Any, *, num_features: Any = DEFAULT_NUM_FEATURES
+    ) -> FunctionSamples:
+        """Draws of the latent function, as one callable from `X` to `(num_samples, N)`."""
+        return sample_functions(self.basis, self.posterior, key, num_samples, num_features)
 
-def _marginals(conditioned: ConditionedPosterior, X: Float[Array, "N D"]) -> tuple[Array, Array]:
-    moments = conditioned.posterior.marginals(conditioned.basis.project(Rows.at(X)))
-    return latents_last(moments.mean), latents_last(moments.variance)
+
+class Diagonalised(eqx.Module):
+    """`q(v)` along the axes of its covariance, where one product gives both marginal moments.
+
+    Folding `Kzz⁻¹` into one matrix would also do that, but would square the condition number.
+    """
+
+    hyper: Hyperparameters
+    whitener: Float[Array, "L M M"]
+    mean: Float[Array, "L M"]
+    shrinkage: Float[Array, "L M"]
 
 
-def latents_last(values: Float[Array, "L ..."]) -> Float[Array, "..."]:
-    """Users see the latent axis last, and not at all when there is one latent function."""
-    return values[0] if len(values) == 1 else jnp.moveaxis(values, 0, -1)
+@compiled
+def _diagonalise(conditioned: ConditionedPosterior) -> Diagonalised:
+    basis, posterior = conditioned.basis, conditioned.posterior
+    variances, axes = jax.lax.map(jnp.linalg.eigh, posterior.covariance)
+    whitener = axes.mT @ basis.factor.inverse
+    return Diagonalised(basis.hyper, whitener, vecmat(posterior.mean, axes), 1 - variances)
+
+
+def _direct_marginals(conditioned: ConditionedPosterior, X: Float[Array, "N D"]) -> tuple:
+    projection = conditioned.basis.project(Rows.at(X))
+    moments = conditioned.posterior.marginals(projection)
+    return _for_users(moments.mean, moments.variance, projection.variance)
+
+
+def _bulk_marginals(diagonalised: Diagonalised, X: Float[Array, "N D"]) -> tuple:
+    cross, mean, variance = diagonalised.hyper.prior_at(Rows.at(X))
+    whitened = diagonalised.whitener @ cross
+    explained = vecmat(diagonalised.shrinkage, whitened**2)
+    mean += vecmat(diagonalised.mean, whitened)
+    return _for_users(mean, non_negative(variance - explained), variance)
+
+
+def _for_users(mean: Array, variance: Array, prior_variance: Array) -> tuple[Array, Array]:
+    # Only rounding is clipped: outliers under a heavy-tailed likelihood can really add variance.
+    excess = jax.lax.stop_gradient(variance - prior_variance)
+    is_rounding = (excess > 0) & (excess < _ROUNDING * prior_variance)
+    return latents_last(mean), latents_last(variance - jnp.where(is_rounding, excess, 0.0))
+
+
+@once_per_object
+def _direct_map(conditioned: ConditionedPosterior) -> RowMap:
+    hyper = conditioned.basis.hyper
+    return RowMap(_direct_marginals, conditioned, hyper.Z.shape[1], hyper.chunk)
+
+
+@once_per_object
+def _bulk_map(conditioned: ConditionedPosterior) -> RowMap:
+    hyper = conditioned.basis.hyper
+    return RowMap(_bulk_marginals, _diagonalise(conditioned), hyper.Z.shape[1], hyper.chunk)
 
 
 class LatentGaussian(eqx.Module):

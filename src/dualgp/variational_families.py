@@ -18,6 +18,7 @@ from dualgp.linalg import cholesky, matvec, symmetrise, vecmat
 from dualgp.parameters import Learnable, LowerTriangular, Real, is_wrapper, learnable
 from dualgp.posterior import Basis, Hyperparameters, Posterior
 from dualgp.prediction import ConditionedPosterior, LatentGaussian
+from dualgp.sampling import DEFAULT_NUM_FEATURES, FunctionSamples
 from dualgp.sites import Sites
 from dualgp.transports import AbstractTransport, HoldMoments, HoldSites, HoldWhitened
 
@@ -60,6 +61,12 @@ class AbstractVariationalFamily(eqx.Module):
     def predict_y(self, X: ArrayLike, *, offset: ArrayLike = None, **options: Any) -> Any:
         """The distribution of new observations. `options`, such as `trials`, go to the likelihood."""
         return self.condition().predict_y(X, offset=offset, **options)
+
+    def sample_functions(
+        self, key: Any, num_samples: Any, *, num_features: Any = DEFAULT_NUM_FEATURES
+    ) -> FunctionSamples:
+        """Draws of the latent function, as one callable from `X` to `(num_samples, N)`."""
+        return self.condition().sample_functions(key, num_samples, num_features=num_features)
 
     def moments(self) -> tuple[Float[Array, "M L"], Float[Array, "*latents M M"]]:
         """The mean and covariance of the inducing values `u`."""
