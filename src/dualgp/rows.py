@@ -1,16 +1,16 @@
 """The one sum over rows, taken in chunks so that memory does not grow with the data."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from dualgp.arrays import is_staging, is_traced
 from dualgp.dataset import Dataset
 
 _CHUNK_ENTRIES = 2**19  # 4 MB a matrix: the few that a pass needs stay in cache.
@@ -24,6 +24,7 @@ class Rows(eqx.Module):
     weight: Float[Array, " N"]
     offset: Float[Array, "N L"] | None = None
     state: Any = None
+    mesh: Any = eqx.field(static=True, default=None)
 
     @staticmethod
     def of(data: Dataset) -> "Rows":
@@ -31,14 +32,14 @@ class Rows(eqx.Module):
         weight = weight if data.weights is None else weight * data.weights
         as_float = lambda array: jnp.asarray(array, jnp.float64)  # noqa: E731
         X, y, offset = jax.tree.map(as_float, (data.X, data.y, data.offset))
-        return Rows(X, y, weight, offset)
+        return Rows(X, y, weight, offset, mesh=data.mesh)
 
     @staticmethod
     def at(X: Float[Array, "N D"]) -> "Rows":
         return Rows(X, None, jnp.ones(len(X)))
 
     def with_state(self, state: Any) -> "Rows":
-        return Rows(self.X, self.y, self.weight, self.offset, state)
+        return dataclasses.replace(self, state=state)
 
 
 def chunk_size(num_inducing: int, num_latents: int) -> int:
@@ -50,11 +51,14 @@ def sum_rows(visit: Callable[[Rows], tuple[Any, Any]], rows: Rows, chunk: int) -
     """`visit(rows)`, computed at most `chunk` rows at a time.
 
     `visit` returns a pair of pytrees: sums weighted by `rows.weight`, and per-row results.
+    Rows that are split over a mesh stay on their devices, and only the sums are exchanged.
     """
     num_rows = len(rows.weight)
     num_chunks = -(-num_rows // chunk)
     if num_chunks <= 1:
-        return visit(rows)
+        return visit(rows)  # XLA partitions this by itself, if the rows are sharded.
+    if rows.mesh is not None:
+        return _sum_over_devices(visit, rows, chunk)
     size = -(-num_rows // num_chunks)
 
     @jax.jit  # Traced once, for its shapes and for the loop.
@@ -81,30 +85,21 @@ def sum_rows(visit: Callable[[Rows], tuple[Any, Any]], rows: Rows, chunk: int) -
     return sums, jax.tree.map(join, per_row)
 
 
+def _sum_over_devices(visit: Callable, rows: Rows, chunk: int) -> tuple[Any, Any]:
+    """Each device loops over chunks of its own rows."""
+    axes = rows.mesh.axis_names
+
+    def on_device(own: Rows) -> tuple[Any, Any]:
+        sums, per_row = sum_rows(visit, dataclasses.replace(own, mesh=None), chunk)
+        return lax.psum(sums, axes), per_row
+
+    split, shared = PartitionSpec(axes), PartitionSpec()
+    # With check_vma, a gradient that `visit` takes would be summed over the devices twice.
+    return jax.shard_map(
+        on_device, mesh=rows.mesh, in_specs=split, out_specs=(shared, split), check_vma=False
+    )(rows)
+
+
 def bucket_size(num_rows: int) -> int:
     """The padded size that `num_rows` shares with its neighbours, so that few shapes compile."""
     return 1 if num_rows == 1 else max(32, 1 << (num_rows - 1).bit_length())
-
-
-def map_rows(function: Callable, state: Any, X: Any, chunk: int) -> Any:
-    """`function(state, X)`, for one that gives arrays with a row for each row of `X`.
-
-    Outside a trace the host feeds it padded chunks, so a new number of rows seldom compiles.
-    """
-    if is_staging() or is_traced((state, X)):
-        rows = Rows.at(jnp.asarray(X))
-        return sum_rows(lambda rows: (None, function(state, rows.X)), rows, chunk)[1]
-    size, pieces = min(chunk, bucket_size(len(X))), []
-    for start in range(0, max(len(X), 1), size):
-        part = np.zeros((size, X.shape[1]))
-        count = len(X[start : start + size])
-        part[:count] = X[start : start + size]
-        pieces.append(_apply(function, state, part))
-    if len(X) == size:
-        return pieces[0]
-    return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)[: len(X)]), *pieces)
-
-
-@eqx.filter_jit
-def _apply(function: Callable, state: Any, X: Array) -> Any:
-    return function(state, X)
