@@ -36,7 +36,7 @@ class Bend(NamedTuple):
 
     location: Any
     width: Any = None
-    num_nodes: int = 64
+    num_nodes: int = 36
 
 
 def expectation(function: Function, mean: Scalar, variance: Scalar, bend: Bend) -> Scalar:
@@ -75,7 +75,8 @@ def log_expectation(log_function: Function, mean: Scalar, variance: Scalar, bend
     if bend.width is None:
         z, weights = _adaptive(lambda z: jnp.exp(log_product(z) - peak), low, high, bend.location)
     else:
-        z, weights = _clustered(low, high, bend)
+        # The interval is longer than an expectation's, and EP divides errors by its power.
+        z, weights = _clustered(low, high, bend._replace(num_nodes=2 * bend.num_nodes))
     moved = (centre - mean + scale * z) / stddev
     terms = jax.vmap(log_function)(centre + scale * z) - 0.5 * moved**2
     shift = stop_gradient(jnp.max(terms))
@@ -112,7 +113,7 @@ def _standard_cubature(dimension: int) -> tuple[np.ndarray, np.ndarray]:
         return z[index], np.prod(weights[index] / weights.sum(), axis=1)
     from scipy.stats import qmc  # Takes half a second to import, and is seldom needed.
 
-    z = ndtri(qmc.Sobol(dimension, seed=0).random(2048))
+    z = ndtri(qmc.Sobol(dimension, seed=0).random(4096))
     z = np.concatenate([z, -z])
     # With exactly unit covariance, the rule is exact for cubics.
     z = np.linalg.solve(np.linalg.cholesky(z.T @ z / len(z)), z.T).T
@@ -151,12 +152,13 @@ def _clustered(low: Number, high: Number, bend: Bend) -> Rule:
     falls exponentially with that number (Trefethen and Weideman 2014).
     """
     far = (high - low) / 5
-    ratio = jax.lax.rsqrt(1 + (far / bend.width) ** 2)
+    ratio = jnp.sqrt(1 / (1 + (far / bend.width) ** 2))
     location = jnp.clip(bend.location, low - 4 * far, high + 4 * far)
     start, stop = _asinh(_sinh_cosh((jnp.array([low, high]) - location) / far)[0] / ratio)
     spacing = (stop - start) / bend.num_nodes
     sinh, cosh = _sinh_cosh(start + spacing * (np.arange(bend.num_nodes) + 0.5))
-    weights = spacing * far * ratio * cosh * jax.lax.rsqrt(1 + (ratio * sinh) ** 2)
+    # XLA would turn a division by the root into rsqrt, which is several times slower on a CPU.
+    weights = spacing * far * jnp.sqrt((ratio * cosh) ** 2 / (1 + (ratio * sinh) ** 2))
     return location + far * _asinh(ratio * sinh), weights
 
 

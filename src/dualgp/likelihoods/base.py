@@ -143,6 +143,7 @@ class AbstractLikelihood(eqx.Module):
                 f"The latent mean and variance have shapes {mean.shape} and {variance.shape}, but "
                 f"{type(self).__name__} needs both to be (rows, {self.num_latents})."
             )
+        require("variance", variance, ~(variance < 0), "at least 0")
         return (mean[:, 0], variance[:, 0]) if self.num_latents == 1 else (mean, variance)
 
     def _missing(self, hook: str, purpose: str) -> NotImplementedError:

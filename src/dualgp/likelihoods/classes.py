@@ -10,14 +10,13 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp import quadrature
 from dualgp.arrays import ArrayLike, as_float, require, require_count
 from dualgp.likelihoods import gumbel
 from dualgp.likelihoods.base import AbstractLikelihood, parameter_shape, require_scalars
-from dualgp.likelihoods.links import LINKS, log_sigmoid, require_link
+from dualgp.likelihoods.links import CENTRAL_BEND, LINKS, log_sigmoid, require_link
 from dualgp.likelihoods.predictive import Row
 from dualgp.parameters import Learnable, PositiveReal, Real, learnable
-from dualgp.quadrature import Bend, Number, Scalar
+from dualgp.quadrature import Bend, Number, Scalar, expectation
 
 
 class AbstractClassLikelihood(AbstractLikelihood):
@@ -70,6 +69,8 @@ class Bernoulli(AbstractClassLikelihood):
     link: str = eqx.field(static=True)
     label_noise: float = eqx.field(static=True)
 
+    num_classes = 2
+
     def __init__(self, link: Any = "probit", label_noise: ArrayLike = 0.0):
         require_link(link)
         noise = as_float("label_noise", label_noise)
@@ -79,10 +80,6 @@ class Bernoulli(AbstractClassLikelihood):
                 "It is the chance that a label was flipped."
             )
         self.link, self.label_noise = link, float(noise)
-
-    @property
-    def num_classes(self) -> int:
-        return 2
 
     @property
     def log_concave(self) -> bool:
@@ -97,12 +94,11 @@ class Bernoulli(AbstractClassLikelihood):
         return jnp.log(self.label_noise + (1 - 2 * self.label_noise) * jnp.exp(log_clean))
 
     def _bend(self, y: Row, power: Number) -> Bend:
-        link = LINKS[self.link]
         if self.label_noise == 0:
-            return Bend(0.0, 2.5, 32 if isinstance(power, float) and power == 0 else 56)
+            return CENTRAL_BEND
         # The sharpest bend is now where the clean probability sinks below the noise.
-        location, slope = link.from_log_odds(float(np.log(self.label_noise)))
-        return Bend((2 * y - 1) * location, 3 * slope)
+        location, slope = LINKS[self.link].from_log_odds(float(np.log(self.label_noise)))
+        return Bend((2 * y - 1) * location, 3 * slope, 40)
 
     def _log_predictive(self, y: Row, mean: Row, variance: Row) -> Scalar:
         return self._with_noise(LINKS[self.link].log_mean((2 * y - 1) * mean, variance))
@@ -165,13 +161,13 @@ class Ordinal(AbstractClassLikelihood):
 
     def _bend(self, y: Row, power: Number) -> Bend:
         (lower, upper), _, _ = self._factors(y)
-        return Bend((lower + upper) / 2, 2.5 + (upper - lower) / 2, 80)
+        return Bend((lower + upper) / 2, 2.5 + (upper - lower) / 2, 28)
 
     def _expected_log_density(self, y: Row, mean: Row, variance: Row) -> Scalar:
         edges, signs, constant = self._factors(y)
-        terms = jax.vmap(
-            lambda mean: quadrature.expectation(log_sigmoid, mean, variance, Bend(0.0, 2.5, 32))
-        )(signs * (mean - edges))
+        terms = jax.vmap(lambda at: expectation(log_sigmoid, at, variance, CENTRAL_BEND))(
+            signs * (mean - edges)
+        )
         return constant + jnp.sum(jnp.abs(signs) * terms)
 
     def _probs(self, mean: Row, variance: Row) -> Row:

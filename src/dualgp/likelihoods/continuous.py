@@ -39,7 +39,7 @@ class StudentT(AbstractLikelihood):
 
     def _bend(self, y: Row, power: Number) -> Bend:
         degrees = self.degrees_of_freedom
-        return Bend(y, self.scale * jnp.sqrt(degrees / (1 + power * degrees / 8)), 80)
+        return Bend(y, self.scale * jnp.sqrt(degrees / (1 + power * degrees / 8)), 56)
 
     def _mean(self, mean: Row, variance: Row) -> Row:
         return mean
@@ -85,7 +85,7 @@ class Gamma(AbstractLikelihood):
         require("y", y, y > 0, "positive for Gamma", "Model exact zeros separately.")
 
     def _bend(self, y: Row, power: Number) -> Bend:
-        return Bend(jnp.log(y) - jnp.log1p(1 / (power * self.concentration)), 1.5, 80)
+        return Bend(jnp.log(y) - jnp.log1p(1 / (power * self.concentration)), 1.5, 28)
 
     def _expected_log_density(self, y: Row, mean: Row, variance: Row) -> Scalar:
         shape, log_ratio = self.concentration, jnp.log(y) - mean

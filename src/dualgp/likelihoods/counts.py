@@ -45,7 +45,7 @@ class Poisson(AbstractLikelihood):
         require_counts("y", y, _RATE_REMEDY)
 
     def _bend(self, y: Row, power: Number) -> Bend:
-        return Bend(jnp.log(y + 1 / power), 1.5, 80)
+        return Bend(jnp.log(y + 1 / power), 1.5, 28)
 
     def _expected_log_density(self, y: Row, mean: Row, variance: Row) -> Scalar:
         return y * mean - jnp.exp(mean + variance / 2) - gammaln(y + 1)

@@ -30,8 +30,8 @@ def _log_normal(squared_error: Array, variance: Array) -> Array:
 class Gaussian(AbstractLikelihood):
     """y = f + noise. With several outputs, each has its own f and noise, and NaN is missing."""
 
-    obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev")
     num_outputs: int = eqx.field(static=True)
+    obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev")
 
     conjugate = True
     log_concave = True
@@ -154,7 +154,7 @@ class HeteroscedasticGaussian(AbstractLikelihood):
 
     def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
         def cdf(residual: Scalar) -> Scalar:
-            bend = Bend(jnp.log(residual**2 / self.obs_stddev**2 + 1e-300), 2.0)
+            bend = Bend(jnp.log(residual**2 / self.obs_stddev**2 + 1e-300), 2.0, 48)
             return quadrature.expectation(
                 lambda g: normal_step(residual, variance[0] + self._noise(g)),
                 mean[1],

@@ -12,16 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dualgp.likelihoods.links import normal_cdf
+from dualgp.likelihoods.links import ROOT_TWO_PI, normal_cdf
 
 # Rows of (weight, mean, variance): weighted least-squares fits to the Gumbel log density.
 _COARSE = np.array(
     [
-        [0.1771739, -0.7244952, 0.2185156],
-        [0.4202717, 0.1398779, 0.3913344],
-        [0.3012232, 1.215171, 0.7656165],
-        [0.09139985, 2.603664, 1.662695],
-        [0.00993135, 4.296866, 4.203582],
+        [0.2967007, -0.5023118, 0.2840553],
+        [0.4681267, 0.5204608, 0.5613317],
+        [0.2066229, 1.845212, 1.270977],
+        [0.0285497, 3.575619, 3.48287],
     ]
 )
 _FINE = np.array(
@@ -60,13 +59,8 @@ def _expected_logsumexp_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Arr
 
 def _value_and_gradient(mean: Array, variance: Array) -> tuple[Array, Array, Array]:
     """The gradient in the variance is integrated by parts, into a sum of positive terms."""
-    low, t, weights = _nodes(mean, variance, below=4.0, above=4.5, tail=6.0, num_nodes=24)
-    cdf, pdf = jnp.full((), 1e-100), jnp.zeros(())
-    for weight, shift, spread in _COARSE:
-        precision = jax.lax.rsqrt(variance + spread)[:, None]
-        z = (t - (mean + shift)[:, None]) * precision
-        cdf += weight * normal_cdf(z)
-        pdf += weight / np.sqrt(2 * np.pi) * precision * jnp.exp(-0.5 * z**2)
+    low, t, weights = _nodes(mean, variance, below=4.0, above=4.5, tail=6.0, num_nodes=16)
+    cdf, pdf = _noisy_cdf_and_pdf(_COARSE, t, mean[:, None], variance[:, None])
     all_below, hazard = jnp.prod(cdf, axis=0), pdf / cdf
     value = low + jnp.sum(weights * (1 - all_below)) - _COARSE[:, 0] @ _COARSE[:, 1]
     wins = weights * all_below * hazard
@@ -80,21 +74,23 @@ def log_expected_softmax(
 ) -> Float[Array, " K"]:
     """log E[softmax(f)] for f ~ N(mean, diag(variance))."""
     _, t, weights = _nodes(mean, variance, below=6.0, above=6.0, tail=12.0, num_nodes=64)
-
-    def add(sums: tuple, component: Array) -> tuple[tuple, None]:
-        weight, shift, spread = component
-        precision = jax.lax.rsqrt(variance + spread)[:, None]
-        z = (t - (mean + shift)[:, None]) * precision
-        cdf, pdf = sums
-        return (cdf + weight * normal_cdf(z), pdf + weight * precision * jnp.exp(-0.5 * z**2)), None
-
-    start = jnp.full((len(mean), len(t)), 1e-100)
-    (cdf, pdf), _ = jax.lax.scan(add, (start, 0 * start), _FINE)
+    cdf, pdf = jax.lax.map(lambda one: _noisy_cdf_and_pdf(_FINE, t, *one), (mean, variance))
     wins = jnp.sum(weights * jnp.prod(cdf, axis=0) * pdf / cdf, axis=1)
     log_probs = jnp.log(jnp.maximum(wins / jnp.sum(wins), 1e-300))
     # The mixture's tail is too light beyond 30 nats, where Jensen's lower bound does better.
     bound = mean - expected_logsumexp(mean, variance)
     return jnp.maximum(log_probs, jnp.minimum(bound, -25.0))
+
+
+def _noisy_cdf_and_pdf(
+    mixture: np.ndarray, t: Array, mean: Array, variance: Array
+) -> tuple[Array, Array]:
+    """The distribution of f plus Gumbel noise, at `t`. The first is never quite zero."""
+    weight, shift, spread = mixture.T.reshape(3, -1, *(1,) * max(mean.ndim, 1))
+    precision = jnp.sqrt(1 / (variance + spread))
+    z = (t - (mean + shift)) * precision
+    cdf = jnp.sum(weight * normal_cdf(z, degree=8), axis=0)
+    return cdf + 1e-100, jnp.sum(weight / ROOT_TWO_PI * precision * jnp.exp(-0.5 * z**2), axis=0)
 
 
 def _nodes(

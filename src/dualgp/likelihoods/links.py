@@ -1,35 +1,61 @@
 """Maps from a latent value to a probability, accurate far into both tails."""
 
 import abc
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from numpy.polynomial import chebyshev
+from scipy.special import erfcx
 
 from dualgp import quadrature
 from dualgp.quadrature import Bend, Number, Scalar
 
-_ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
-_FAR = -30.0  # erfc underflows not far below, and five terms of its series are good to 1e-12.
+ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
+
+#: Both links turn from 0 to 1 around f = 0, and are analytic within 2.8 of the real line.
+CENTRAL_BEND = Bend(0.0, 2.5, 24)
 
 
-def normal_cdf(x: Array) -> Array:
-    return 0.5 * jax.lax.erfc(-x * float(np.sqrt(0.5)))
+@functools.cache
+def _tail_polynomial(degree: int) -> list[float]:
+    """Interpolates (4 + x) Φ(-x) exp(x² / 2), which is smooth in u = (4 - x) / (4 + x)."""
+    u = chebyshev.chebpts2(degree + 2)[1:]
+    x = 4 * (1 - u) / (1 + u)
+    values = (4 + x) * erfcx(x / np.sqrt(2)) / 2
+    return chebyshev.cheb2poly(chebyshev.chebfit(u, values, degree)).tolist()
+
+
+def _scaled_tail(x: Array, degree: int = 20) -> Array:
+    """Φ(-|x|) exp(x² / 2), to a relative 2e-13 at degree 20 and 3e-6 at degree 8.
+
+    XLA's erfc evaluates three rational functions, underflows, and does not share its exponential.
+    """
+    inverse = 1 / (4 + jnp.where(x < 0, -x, x))
+    u = 8 * inverse - 1
+    total = jnp.zeros(())
+    for coefficient in reversed(_tail_polynomial(degree)):
+        total = total * u + coefficient
+    return inverse * total
+
+
+def normal_cdf(x: Array, degree: int = 20) -> Array:
+    tail = _scaled_tail(x, degree) * jnp.exp(-0.5 * x**2)
+    return jnp.where(x < 0, tail, 1 - tail)
 
 
 def _scaled_normal_cdf(x: Array) -> Array:
-    """Φ(x), times exp(x² / 2) in the far left tail."""
-    inverse = -1 / jnp.minimum(x, _FAR)
-    u = inverse**2
-    series = inverse / _ROOT_TWO_PI * (1 - u * (1 - u * (3 - u * (15 - 105 * u))))
-    return jnp.where(x < _FAR, series, normal_cdf(x))
+    """Φ(x), times exp(x² / 2) where x is negative."""
+    tail = _scaled_tail(x)
+    return jnp.where(x < 0, tail, 1 - tail * jnp.exp(-0.5 * x**2))
 
 
 @jax.custom_jvp
 def log_normal_cdf(x: Array) -> Array:
-    """log Φ(x), with one erfc and one logarithm: several times cheaper than `log_ndtr`."""
-    return jnp.log(_scaled_normal_cdf(x)) - jnp.where(x < _FAR, 0.5 * x**2, 0.0)
+    """log Φ(x), several times cheaper than `log_ndtr`, which evaluates each of its branches."""
+    return jnp.log(_scaled_normal_cdf(x)) - jnp.where(x < 0, 0.5 * x**2, 0.0)
 
 
 @log_normal_cdf.defjvp
@@ -41,7 +67,7 @@ def _log_normal_cdf_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 @jax.custom_jvp
 def _hazard(x: Array) -> Array:
     """φ(x) / Φ(x)."""
-    return jnp.exp(jnp.where(x < _FAR, 0.0, -0.5 * x**2)) / (_ROOT_TWO_PI * _scaled_normal_cdf(x))
+    return jnp.where(x < 0, 1.0, jnp.exp(-0.5 * x**2)) / (ROOT_TWO_PI * _scaled_normal_cdf(x))
 
 
 @_hazard.defjvp
@@ -81,10 +107,10 @@ class AbstractLink(abc.ABC):
     def log_mean(self, mean: Scalar, variance: Scalar) -> Scalar:
         """log E[F(f)] for f ~ N(mean, variance)."""
 
-    def bend(self, successes: Number, failures: Number, num_nodes: int = 64) -> Bend:
+    def bend(self, successes: Number, failures: Number) -> Bend:
         """Where F(f) ** successes * F(-f) ** failures peaks, or falls off a cliff."""
         location, slope = self.from_log_odds(jnp.log((successes + 1) / (failures + 1)))
-        return Bend(location, slope * (1.5 + 1.5 / (1 + successes + failures)), num_nodes)
+        return Bend(location, slope * (1.5 + 1.5 / (1 + successes + failures)))
 
     def split_variance(self, mean: Scalar, variance: Scalar) -> tuple[Scalar, Scalar]:
         """E[p (1 - p)] and Var[p], for p = F(f) and f ~ N(mean, variance)."""
@@ -108,7 +134,7 @@ class Logit(AbstractLink):
         return log_odds, 1.0
 
     def log_mean(self, mean: Scalar, variance: Scalar) -> Scalar:
-        return quadrature.log_expectation(log_sigmoid, mean, variance, self.bend(0.0, 0.0))
+        return quadrature.log_expectation(log_sigmoid, mean, variance, CENTRAL_BEND)
 
 
 class Probit(AbstractLink):

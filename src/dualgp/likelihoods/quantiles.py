@@ -86,4 +86,4 @@ def average_over_log_gamma(function: Function, shape: Scalar, step: Number) -> S
 
 def normal_step(residual: Array, variance: Array) -> Array:
     """P(N(0, variance) <= residual), for a variance that may be zero."""
-    return normal_cdf(residual * jax.lax.rsqrt(variance + 1e-150))
+    return normal_cdf(residual * jnp.sqrt(1 / (variance + 1e-150)))
