@@ -1,8 +1,12 @@
 """Sparse Gaussian processes in JAX, trained through their likelihood sites."""
 
+import importlib
+from types import ModuleType
+
 from dualgp import (
     gps,
     inducing,
+    io,
     kernels,
     likelihoods,
     mean_functions,
@@ -14,8 +18,10 @@ from dualgp import (
     variational_families,
 )
 from dualgp.dataset import Dataset
+from dualgp.io import load, save
 from dualgp.online import update
 from dualgp.parameters import freeze
+from dualgp.summaries import summary
 from dualgp.training import TrainingDiverged, fit, fit_ep, fit_lbfgs, fit_natgrads
 
 __all__ = [
@@ -28,14 +34,25 @@ __all__ = [
     "freeze",
     "gps",
     "inducing",
+    "io",
     "kernels",
     "likelihoods",
+    "load",
     "mean_functions",
     "natural_gradients",
     "objectives",
     "parameters",
     "priors",
+    "save",
+    "summary",
     "training",
     "update",
     "variational_families",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These need optional extras, which are also slow to import.
+    if name in ("estimators", "plots"):
+        return importlib.import_module(f"dualgp.{name}")
+    raise AttributeError(f"module 'dualgp' has no attribute {name!r}")

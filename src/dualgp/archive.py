@@ -1,6 +1,7 @@
 """The container behind saved models and checkpoints: a JSON header and arrays, in one zip file."""
 
 import json
+import lzma
 import os
 import uuid
 import zipfile
@@ -12,10 +13,28 @@ import numpy as np
 
 _HEADER = "header"
 
+#: What reading arbitrary bytes as a zip file, as arrays or as a header can raise.
+DAMAGE = (
+    AttributeError,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
 
 def write_archive(path: Any, kind: str, version: int, header: dict, arrays: dict) -> None:
     """Write atomically: `path` holds either its old contents or all of the new ones."""
     path = Path(os.path.realpath(path))
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: create the folder {path.parent} first.")
+    if path.exists() and not path.is_file():
+        raise FileExistsError(f"Cannot write {path}: it is a folder or a device. Name a file.")
     text = json.dumps({"format": kind, "version": version, **header})
     temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -36,11 +55,14 @@ def read_archive(path: Any, kind: str, version: int) -> tuple[dict, dict]:
     with open(path, "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                # NumPy alone would trust a damaged shape, and stop reading before the checksum.
+                if entry := archive.zip.testzip():
+                    raise ValueError(f"the checksum of {entry} is wrong")
                 arrays = dict(archive)
             header = json.loads(arrays.pop(_HEADER).tobytes())
             found, is_newer = header["format"], header["version"] > version
-        except (zipfile.BadZipFile, zlib.error, *_DAMAGE) as error:
-            raise ValueError(f"{path} is damaged, or is not a {kind} file: {error}") from error
+        except DAMAGE as error:
+            raise damaged(path, kind, error) from error
     if found != kind:
         raise ValueError(f"{path} is a {found} file, not a {kind} file.")
     if is_newer:
@@ -51,4 +73,8 @@ def read_archive(path: Any, kind: str, version: int) -> tuple[dict, dict]:
     return header, arrays
 
 
-_DAMAGE = (AttributeError, EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError)
+def damaged(path: Any, kind: str, error: Exception) -> ValueError:
+    return ValueError(
+        f"{path} is damaged, or is not a {kind} file ({type(error).__name__}: {error}). "
+        "Copy it again in binary mode, or restore it from a backup."
+    )
