@@ -1,5 +1,6 @@
 """Training and test data."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -36,6 +37,7 @@ class Dataset(eqx.Module):
     offset: Any
     n_total: Any
     is_batch: bool = eqx.field(static=True)
+    mesh: Any = eqx.field(static=True)  # Set by training, when it splits the rows over devices.
 
     def __init__(
         self,
@@ -59,17 +61,17 @@ class Dataset(eqx.Module):
                     f"X has {num_rows} rows but {name} has {len(array)}. "
                     "Give them one row each per observation."
                 )
-            for block in blocks(array):
-                _check_values(name, block)
+            _check_values(name, array)
         if weights is not None:
             columns["weights"] = _as_weights(columns["weights"])
         total = as_float("n_total", num_rows if n_total is None else n_total).reshape(())
         require("n_total", total, (total >= num_rows) & (total < np.inf), f"at least {num_rows}")
         on_disk = any(isinstance(array, np.memmap) for array in columns.values())
-        kept = columns if on_disk else jax.tree.map(to_device, columns)
+        kept = jax.tree.map(_on_disk_or_copied if on_disk else to_device, columns)
         self.X, self.y, self.weights, self.offset = map(kept.get, given)
         self.n_total = to_device(total)
         self.is_batch = n_total is not None and (is_traced(total) or bool(total != num_rows))
+        self.mesh = None
 
     @property
     def n(self) -> int:
@@ -80,6 +82,12 @@ class Dataset(eqx.Module):
     def on_disk(self) -> bool:
         return any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(self))
 
+    @property
+    def row_bytes(self) -> int:
+        """The size of a row in a batch, which is in float64 and always has a weight."""
+        columns = jax.tree.leaves((self.X, self.y, self.offset))
+        return 8 * (1 + sum(array.shape[1] for array in columns))
+
     def replace(self, **changes: Any) -> "Dataset":
         """A copy with other fields, which are taken on trust."""
         copy = object.__new__(Dataset)
@@ -87,21 +95,25 @@ class Dataset(eqx.Module):
             object.__setattr__(copy, name, changes.get(name, getattr(self, name)))
         return copy
 
+    def map_columns(self, function: Callable) -> "Dataset":
+        """A copy with `function` applied to each array that has an entry for every row."""
+        columns = {"X": self.X, "y": self.y, "weights": self.weights, "offset": self.offset}
+        return self.replace(**jax.tree.map(function, columns))
+
+    def on_host(self) -> "Dataset":
+        """NumPy views of the arrays, unless they are traced: indexing those compiles nothing."""
+        return self if is_traced(self) else jax.tree.map(np.asarray, self)
+
     def take(self, index: Any, factor: Any) -> "Dataset":
         """The rows at `index`, with each one's share of the full sum multiplied by `factor`."""
-        X, y, weights, offset = jax.tree.map(
-            lambda array: array[index].astype(np.float64),
-            (self.X, self.y, self.weights, self.offset),
-        )
+        rows = self.map_columns(lambda array: array[index].astype(np.float64, copy=False))
         factor = factor * (index.shape[-1] / self.n)
-        weights = factor if weights is None else factor * weights
-        return self.replace(X=X, y=y, weights=weights, offset=offset)
+        return rows.replace(weights=factor if rows.weights is None else factor * rows.weights)
 
     def padded(self, num_rows: int) -> "Dataset":
         """The same sum in `num_rows` rows, so that data of similar sizes share compiled code."""
         index = np.arange(num_rows)
-        host = jax.tree.map(np.asarray, self)
-        return jax.device_put(host.take(index % self.n, index < self.n))
+        return jax.device_put(self.on_host().take(index % self.n, index < self.n))
 
 
 def blocks(array: Any) -> list:
@@ -112,19 +124,28 @@ def blocks(array: Any) -> list:
     return [np.asarray(array[start : start + size]) for start in range(0, len(array), size)]
 
 
+def _on_disk_or_copied(array: Any) -> Any:
+    return array if isinstance(array, np.memmap) or is_traced(array) else np.array(array)
+
+
 def _load(name: str, value: ArrayLike) -> Any:
     if not isinstance(value, np.memmap):
         return as_columns(name, value)
-    return value.reshape(len(value), as_columns(name, value[:1]).shape[1])
+    as_columns(name, value[:1])
+    return value[:, None] if value.ndim == 1 else value
 
 
-def _check_values(name: str, block: Any) -> None:
-    if is_traced(block):
+def _check_values(name: str, array: Any) -> None:
+    if is_traced(array):
         return
-    if name == "y" and block.shape[1] > 1:
-        require(name, block, ~np.isinf(block), "finite, or NaN for a missing output")
-    else:
-        require_finite(name, block, "Drop or fill those rows.")
+    start = 0
+    for block in blocks(array):
+        label = f"{name}[{start}:]" if start else name
+        if name == "y" and block.shape[1] > 1:
+            require(label, block, ~np.isinf(block), "finite, or NaN for a missing output")
+        else:
+            require_finite(label, block, "Drop or fill those rows.")
+        start += len(block)
 
 
 def _as_weights(column: Any) -> Any:

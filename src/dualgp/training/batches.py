@@ -1,4 +1,4 @@
-"""Where each iteration's rows come from. A batch depends only on the key and the iteration."""
+"""Where each iteration's rows come from."""
 
 import abc
 from typing import Any
@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from dualgp.arrays import is_traced, require_count
 from dualgp.dataset import Dataset
+from dualgp.training.devices import AbstractDevices
+from dualgp.training.shuffling import shuffled_rows
 
-_ROUNDS = 24
+_WINDOW_BYTES = 2**22
+_LONGEST_WINDOW = 256
 
 
 class AbstractBatches(eqx.Module):
@@ -22,14 +24,6 @@ class AbstractBatches(eqx.Module):
     @abc.abstractmethod
     def at(self, iteration: Array) -> Dataset: ...
 
-    @abc.abstractmethod
-    def example(self) -> Dataset:
-        """Valid data with the shapes of a batch."""
-
-    def window(self, start: int, count: int) -> tuple["AbstractBatches", int]:
-        """Batches for up to `count` iterations from `start`, and how many there are."""
-        return self, count
-
 
 class FullBatch(AbstractBatches):
     data: Dataset
@@ -37,83 +31,89 @@ class FullBatch(AbstractBatches):
     def at(self, iteration: Array) -> Dataset:
         return self.data
 
-    def example(self) -> Dataset:
-        return self.data
-
 
 class Shuffled(AbstractBatches):
-    """Each epoch splits a fresh permutation of the rows evenly into batches.
-
-    The weights make the mean of an epoch's batch sums exactly the full sum.
-    """
-
     data: Dataset
     seed: Any
     size: int = eqx.field(static=True)
 
     def at(self, iteration: Array) -> Dataset:
-        index, factor = shuffled_rows(self.seed, iteration, self.data.n, self.size)
+        index, factor = shuffled_rows(jnp, self.seed, iteration, self.data.n, self.size)
         return self.data.take(index, factor).replace(is_batch=True)
 
-    def example(self) -> Dataset:
-        host = self.data if is_traced(self.data) else jax.tree.map(np.asarray, self.data)
-        rows = host.take(np.arange(self.size), np.full(self.size, self.data.n / self.size))
-        return jax.device_put(rows.replace(is_batch=True))
+
+class Window(AbstractBatches):
+    """Batches that the host has stacked, for the iterations from `first`."""
+
+    stacked: Dataset
+    first: Any
+
+    def at(self, iteration: Array) -> Dataset:
+        position = iteration - self.first
+        return self.stacked.map_columns(
+            lambda array: lax.dynamic_index_in_dim(array, position, keepdims=False)
+        )
 
 
-def shuffled_rows(seed: Any, iteration: Array, num_rows: int, size: int) -> tuple[Array, Array]:
-    """The rows of one batch, and the factor by which each one counts."""
-    per_epoch = -(-num_rows // size)
-    epoch, position = lax.div(iteration, per_epoch), lax.rem(iteration, per_epoch)
-    slots = position + per_epoch * jnp.arange(size)
-    index = _permute(lax.rem(slots, num_rows), num_rows, seed, epoch)
-    return index, jnp.where(slots < num_rows, float(per_epoch), 0.0)
+class AbstractSource(abc.ABC):
+    """What the host draws batches from.
 
-
-def _permute(index: Int[Array, " B"], num_rows: int, seed: Any, epoch: Array) -> Int[Array, " B"]:
-    """Where a random permutation sends `index`, by swap-or-not (Hoang, Morris and Rogaway, 2012).
-
-    No permutation is stored, so an epoch costs no memory and a run can resume anywhere.
+    Attributes:
+        example: Valid data with the shapes of a batch.
+        identity: What decides the batches, for telling one run's checkpoint from another's.
     """
-    size = np.uint64(num_rows)
-    start = _mix(_mix(seed) + epoch.astype(jnp.uint64))
 
-    def swap_or_not(round_number: Array, index: Array) -> Array:
-        round_key = _mix(start + round_number.astype(jnp.uint64))
-        partner = lax.rem(lax.rem(round_key, size) + size - index, size)
-        return jnp.where(_mix(round_key ^ jnp.maximum(index, partner)) >> 63, partner, index)
+    example: Dataset
+    identity: Any
 
-    return lax.fori_loop(0, _ROUNDS, swap_or_not, index.astype(jnp.uint64)).astype(int)
+    @abc.abstractmethod
+    def window(self, start: int, count: int) -> tuple[AbstractBatches | None, int]:
+        """Batches for up to `count` iterations from `start`, and how many: 0 at the end."""
 
 
-def _mix(bits: Any) -> Array:
-    """The SplitMix64 hash (Steele, Lea and Flood, 2014)."""
-    bits = bits + np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> 31)
+class Resident(AbstractSource):
+    """Data that stays on the devices, so that the host has nothing to do."""
+
+    def __init__(self, batches: AbstractBatches, example: Dataset, identity: Any):
+        self.batches, self.example, self.identity = batches, example, identity
+
+    def window(self, start: int, count: int) -> tuple[AbstractBatches, int]:
+        return self.batches, count
 
 
-def seed_of(key: Any) -> Any:
-    """64 bits from a JAX key, old style or new."""
-    if key is None:
-        return np.zeros((), np.uint64)
-    if not isinstance(key, jax.Array | np.ndarray):
-        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), but got {key!r}.")
-    return _seed_of(key)
+class Gathered(AbstractSource):
+    """The batches of `Shuffled`, read by the host a window at a time."""
+
+    def __init__(self, data: Dataset, seed: Any, size: int, devices: AbstractDevices):
+        self._data, self._seed, self._size, self._devices = data, np.asarray(seed), size, devices
+        self.example, self.identity = example_batch(data, size), (data, seed, size)
+
+    def window(self, start: int, count: int) -> tuple[AbstractBatches, int]:
+        return self.window_at(start, start, count)
+
+    def window_at(self, first: int, draw: int, count: int) -> tuple[Window, int]:
+        """For the iterations from `first`, the batches that `Shuffled` has from `draw`."""
+        # Every window has one shape, so that one compiled loop serves them all.
+        capacity = np.clip(_WINDOW_BYTES // (self._size * self._data.row_bytes), 1, _LONGEST_WINDOW)
+        count, shape = min(count, int(capacity)), (capacity, self._size)
+        index, factor = np.zeros(shape, np.int64), np.zeros(shape)
+        draws = np.arange(draw, draw + count)
+        index[:count], factor[:count] = shuffled_rows(
+            np, self._seed, draws, self._data.n, self._size
+        )
+        stacked = self._devices.take(self._data, index, factor)
+        return Window(stacked.replace(is_batch=True), np.int64(first)), count
 
 
-@jax.jit
-def _seed_of(key: Any) -> Array:
-    words = jax.random.key_data(key).astype(jnp.uint64)
-    if words.ndim != 1:
-        raise ValueError(f"key must be one key, but has shape {key.shape}.")
-    return (words[0] << 32) | words[-1]
+def all_rows(data: Dataset, devices: AbstractDevices) -> Resident:
+    return Resident(FullBatch(devices.put(data)), data, data)
 
 
-def batches_of(data: Dataset, batch_size: Any, key: Any) -> AbstractBatches:
-    """`None` and -1 both ask for the full data, as does a size that it does not exceed."""
-    seed = seed_of(key)
-    if batch_size in (None, -1) or require_count("batch_size", batch_size) >= data.n:
-        return FullBatch(jax.device_put(data))
-    return Shuffled(jax.device_put(data), seed, int(batch_size))
+def shuffled(data: Dataset, seed: Any, size: int) -> Resident:
+    batches = Shuffled(jax.device_put(data), seed, size)
+    return Resident(batches, example_batch(data, size), (data, seed, size))
+
+
+def example_batch(data: Dataset, size: int) -> Dataset:
+    rows = data.on_host().take(np.arange(size) % data.n, np.full(size, data.n / size))
+    return jax.device_put(rows.replace(is_batch=True))

@@ -1,6 +1,7 @@
 """A training run's arrays on disk, with a digest of the run that they belong to."""
 
 import hashlib
+import types
 from typing import Any
 
 import equinox as eqx
@@ -8,9 +9,11 @@ import jax
 import numpy as np
 
 from dualgp.archive import read_archive, write_archive
+from dualgp.dataset import blocks
 from dualgp.training.programs import Program
 
 _KIND, _VERSION = "dualgp checkpoint", 1
+_GLIMPSE = 64
 
 
 def identify(setup: Any) -> str:
@@ -20,6 +23,10 @@ def identify(setup: Any) -> str:
     def visit(node: Any) -> None:
         if isinstance(node, Program):
             visit((node.constants, node.numbers))
+        elif isinstance(node, types.FunctionType):
+            code, cells = node.__code__, [cell.cell_contents for cell in node.__closure__ or ()]
+            numbers = [x for x in (*code.co_consts, *cells) if isinstance(x, int | float)]
+            visit((code.co_names, numbers))
         elif isinstance(node, eqx.Module):
             digest.update(type(node).__name__.encode())
             visit(tuple(getattr(node, name) for name in node.__dataclass_fields__))
@@ -27,7 +34,9 @@ def identify(setup: Any) -> str:
             for part in node.values() if isinstance(node, dict) else node:
                 visit(part)
         elif eqx.is_array(node):
-            digest.update(np.ascontiguousarray(_as_numpy(node)).data)
+            digest.update(repr(node.shape).encode())
+            for block in blocks(_without_key_type(node)):
+                digest.update(np.ascontiguousarray(block).data)
         elif isinstance(node, str | int | float | None) or hasattr(node, "__dataclass_fields__"):
             digest.update(repr(node).encode())
 
@@ -35,9 +44,19 @@ def identify(setup: Any) -> str:
     return digest.hexdigest()
 
 
+def glimpse(setup: Any) -> np.ndarray:
+    """A number that is quick to compute, and differs if the ends of the arrays in `setup` do."""
+
+    def ends(leaf: Any) -> tuple:
+        entries = np.asarray(leaf).flat
+        return np.shape(leaf), entries[:_GLIMPSE], entries[-_GLIMPSE:]
+
+    return np.asarray(int(identify(jax.tree.map(ends, setup))[:12], 16))
+
+
 def write(path: Any, identity: str, contents: Any) -> None:
     leaves = jax.tree.leaves(contents)
-    arrays = {str(index): _as_numpy(leaf) for index, leaf in enumerate(leaves)}
+    arrays = {str(index): np.asarray(_without_key_type(leaf)) for index, leaf in enumerate(leaves)}
     write_archive(path, _KIND, _VERSION, {"run": identity}, arrays)
 
 
@@ -57,8 +76,8 @@ def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _as_numpy(leaf: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+def _without_key_type(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
 def _restore(array: np.ndarray, like: Any) -> Any:

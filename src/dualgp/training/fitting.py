@@ -1,5 +1,6 @@
 """The training functions: each builds a step and hands it to the one loop."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
@@ -7,23 +8,34 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_float, is_traced, require, require_count
+from dualgp.arrays import ArrayLike, as_float, is_staging, is_traced, require, require_count
+from dualgp.dataset import Dataset
 from dualgp.ep import EPSolver
 from dualgp.losses import recognise
 from dualgp.natural_gradients import require_rates, require_unfrozen
-from dualgp.objectives import check_model_and_data, require_full_data, require_sites
+from dualgp.objectives import (
+    check_model_and_data,
+    require_family,
+    require_full_data,
+    require_sites,
+)
 from dualgp.parameters import rewrap
 from dualgp.solvers import AbstractSolver, variational_solver
-from dualgp.training.batches import FullBatch, batches_of
+from dualgp.training.batches import AbstractSource, Gathered, all_rows, shuffled
 from dualgp.training.coordinates import Coordinates
+from dualgp.training.devices import AbstractDevices, OneDevice, devices_of
 from dualgp.training.lbfgs import LBFGSStep
-from dualgp.training.loop import train
+from dualgp.training.loop import NEEDS_THE_HOST, train
 from dualgp.training.monitor import Monitor
+from dualgp.training.shuffling import seed_of
 from dualgp.training.steps import GradientStep, NaturalGradientStep
+from dualgp.training.streams import Stream
 from dualgp.variational_families import AbstractVariationalFamily
 
 Fitted = tuple[AbstractVariationalFamily, Float[Array, " iterations"]]
 
+_DEFAULT_ITERATIONS = 1000
+_BATCH_FROM_DISK = 1024
 _RATES_AT_A_TIME = 4096
 
 
@@ -35,9 +47,11 @@ def fit_natgrads(
     optim: Any = None,
     natgrad_lr: Any = 0.1,
     beta_floor: ArrayLike = 1e-8,
-    num_iters: Any = 1000,
+    num_iters: Any = None,
     batch_size: Any = None,
     key: Any = None,
+    n_total: Any = None,
+    mesh: Any = None,
     check_every: Any = 100,
     **monitoring: Any,
 ) -> Fitted:
@@ -45,16 +59,21 @@ def fit_natgrads(
 
     Args:
         model: A variational family.
-        train_data: A `Dataset`.
+        train_data: A `Dataset`, in memory or memory-mapped, or a stream: any iterable of
+            `Dataset`s or `(X, y)` pairs, which are shuffled and cut into batches of one size.
         objective: The loss `(q, data) -> scalar`, called on the unwrapped model. The default is
             the negative ELBO. Parameter priors are added to either.
         optim: Moves the stored, unconstrained parameters. The default is Adam in coordinates
             that are free of the data's units.
         natgrad_lr: The natural-gradient rate, from 0 to 1, or an Optax schedule of them.
         beta_floor: As for `natural_gradient_step`.
-        num_iters: The number of iterations, counting any that a checkpoint holds.
-        batch_size: Rows per iteration. The default is all of them.
+        num_iters: The number of iterations, counting any that a checkpoint holds. The default
+            is 1,000, or one pass over a stream.
+        batch_size: Rows per iteration, or -1 for all. The default is all of those in memory, 1,024
+            from disk, and for a stream the size of its first item, within 32 to 1,024.
         key: A JAX key that fixes the order of the batches.
+        n_total: The number of rows in a stream, unless its `Dataset`s have their own `n_total`.
+        mesh: A `jax.sharding.Mesh`, over whose devices the rows of every batch are split.
         check_every: Iterations between callbacks, validations and checkpoints.
         **monitoring: `verbose` shows a progress bar (the default). `callback` is called with a
             `Progress`, and stops training by returning `True`. With `validation_data`, training
@@ -67,20 +86,21 @@ def fit_natgrads(
     Raises:
         TrainingDiverged: The loss stopped being finite. It holds the last finite model.
     """
-    monitor = Monitor(check_every=check_every, **monitoring)
-    batches, example = _batches(model, train_data, batch_size, key)
+    monitor = Monitor(devices=devices_of(mesh), check_every=check_every, **monitoring)
+    source, num_iters = _source(
+        model, train_data, n_total, batch_size, key, num_iters, monitor.devices
+    )
     step = NaturalGradientStep(
         model,
-        example,
+        source.example,
         objective=objective,
         optim=optim,
         natgrad_lr=natgrad_lr,
         beta_floor=beta_floor,
     )
-    num_iters = require_count("num_iters", num_iters, minimum=0)
-    if callable(natgrad_lr):
+    if callable(natgrad_lr) and num_iters is not None:
         _check_schedule(step.natgrad_lr, num_iters)
-    return train(step, batches, num_iters, monitor)
+    return train(step, source, num_iters, monitor)
 
 
 def fit(
@@ -89,9 +109,11 @@ def fit(
     train_data: Any,
     objective: Any = None,
     optim: Any = None,
-    num_iters: Any = 1000,
+    num_iters: Any = None,
     batch_size: Any = None,
     key: Any = None,
+    n_total: Any = None,
+    mesh: Any = None,
     check_every: Any = 100,
     **monitoring: Any,
 ) -> Fitted:
@@ -100,10 +122,12 @@ def fit(
     The arguments and results are those of `fit_natgrads`. With `collapsed_elbo` as the objective
     any family will do, and it comes back holding the optimal `q(u)`.
     """
-    monitor = Monitor(check_every=check_every, **monitoring)
-    batches, example = _batches(model, train_data, batch_size, key)
-    step = GradientStep(model, example, objective=objective, optim=optim)
-    return train(step, batches, require_count("num_iters", num_iters, minimum=0), monitor)
+    monitor = Monitor(devices=devices_of(mesh), check_every=check_every, **monitoring)
+    source, num_iters = _source(
+        model, train_data, n_total, batch_size, key, num_iters, monitor.devices
+    )
+    step = GradientStep(model, source.example, objective=objective, optim=optim)
+    return train(step, source, num_iters, monitor)
 
 
 def fit_lbfgs(
@@ -112,7 +136,8 @@ def fit_lbfgs(
     train_data: Any,
     objective: Any = None,
     tolerance: ArrayLike = 1e-4,
-    num_iters: Any = 1000,
+    num_iters: Any = _DEFAULT_ITERATIONS,
+    mesh: Any = None,
     check_every: Any = 10,
     **monitoring: Any,
 ) -> Fitted:
@@ -126,13 +151,14 @@ def fit_lbfgs(
         objective: The negative of one of the bounds in `dualgp.objectives`.
         tolerance: Stop once ten trials gain less than this many nats a row.
         num_iters: The most trials to make.
+        mesh: As for `fit_natgrads`.
         check_every: As for `fit_natgrads`.
         **monitoring: As for `fit_natgrads`.
 
     Returns:
         The trained model, and the lowest loss after each trial.
     """
-    monitor = Monitor(check_every=check_every, **monitoring)
+    monitor = Monitor(devices=devices_of(mesh), check_every=check_every, **monitoring)
     check_model_and_data(model, train_data, "train_data")
     loss = recognise(objective, model, train_data)
     if loss.term is None:
@@ -152,7 +178,8 @@ def fit_ep(
     train_data: Any,
     power: ArrayLike = 0.5,
     tolerance: ArrayLike = 1e-4,
-    num_iters: Any = 1000,
+    num_iters: Any = _DEFAULT_ITERATIONS,
+    mesh: Any = None,
     check_every: Any = 10,
     **monitoring: Any,
 ) -> Fitted:
@@ -162,7 +189,7 @@ def fit_ep(
     noise). `model` is a `DualVariationalGaussian` with one latent function. The other arguments
     are those of `fit_lbfgs`, and the losses returned are the negative energy.
     """
-    monitor = Monitor(check_every=check_every, **monitoring)
+    monitor = Monitor(devices=devices_of(mesh), check_every=check_every, **monitoring)
     require_sites("fit_ep", model, "Build a DualVariationalGaussian from the same model.")
     likelihood = model.model.likelihood
     if likelihood.num_latents != 1:
@@ -193,17 +220,57 @@ def _fit_profiled(
     require_unfrozen(model)
     tolerance = as_float("tolerance", tolerance).reshape(())
     require("tolerance", tolerance, tolerance >= 0, "non-negative")
+    source = _all_rows(data, monitor.devices)
     coordinates = Coordinates(rewrap(model), moves_q=False, unit_free=True)
-    step = LBFGSStep(coordinates, solver, scale, tolerance, data.n)
-    batches = FullBatch(jax.device_put(data))
-    return train(step, batches, require_count("num_iters", num_iters), monitor)
+    step = LBFGSStep(coordinates, solver, scale, tolerance, source.batches.data.n)
+    return train(step, source, require_count("num_iters", num_iters), monitor)
 
 
-def _batches(model: Any, data: Any, batch_size: Any, key: Any) -> tuple:
-    """The source of batches, and one batch like those that the step will see."""
-    check_model_and_data(model, data, "train_data")
-    batches = batches_of(data, batch_size, key)
-    return batches, batches.example()
+def _source(
+    model: Any,
+    data: Any,
+    n_total: Any,
+    batch_size: Any,
+    key: Any,
+    num_iters: Any,
+    devices: AbstractDevices,
+) -> tuple[AbstractSource, int | None]:
+    """Where the batches come from, and how many to take. `None` is as many as there are."""
+    require_family(model)
+    seed, wants_all = seed_of(key), np.array_equal(batch_size, -1)
+    size = None if batch_size is None or wants_all else require_count("batch_size", batch_size)
+    if num_iters is not None:
+        num_iters = require_count("num_iters", num_iters, minimum=0)
+    if isinstance(data, Iterable):
+        _require_host(seed)
+        if wants_all:
+            raise ValueError("batch_size=-1 asks for all of the rows, but train_data is a stream.")
+        options = {"n_total": n_total, "batch_size": size, "num_iters": num_iters}
+        return Stream(data, model, seed=seed, devices=devices, **options), num_iters
+    model.check_data(data, "train_data")
+    if n_total is not None:
+        raise ValueError(
+            "n_total is for a stream. For one Dataset, use Dataset(X, y, n_total=...)."
+        )
+    num_iters = _DEFAULT_ITERATIONS if num_iters is None else num_iters
+    size = _BATCH_FROM_DISK if batch_size is None and data.on_disk else size
+    if size is None or size >= data.n:
+        return _all_rows(data, devices), num_iters
+    if isinstance(devices, OneDevice) and not data.on_disk:
+        return shuffled(data, seed, size), num_iters
+    _require_host((data, seed))
+    return Gathered(data, seed, size, devices), num_iters
+
+
+def _all_rows(data: Dataset, devices: AbstractDevices) -> Any:
+    if not isinstance(devices, OneDevice):
+        _require_host(data)
+    return all_rows(data, devices)
+
+
+def _require_host(arguments: Any) -> None:
+    if is_staging() or is_traced(arguments):
+        raise ValueError(NEEDS_THE_HOST)
 
 
 def _check_schedule(program: Any, num_iters: int) -> None:

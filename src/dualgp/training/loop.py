@@ -1,6 +1,6 @@
 """The one training loop: compiled stretches of steps, with the host in between."""
 
-import contextlib
+import dataclasses
 import time
 import warnings
 from typing import Any
@@ -14,12 +14,17 @@ from jaxtyping import Array
 
 from dualgp.arrays import is_traced
 from dualgp.compilation import compiled, one_blas_thread
-from dualgp.natural_gradients import StepInfo
-from dualgp.training.batches import AbstractBatches
+from dualgp.natural_gradients import StepInfo, require_rates
+from dualgp.training.batches import AbstractBatches, AbstractSource, Resident
+from dualgp.training.devices import AbstractDevices
 from dualgp.training.monitor import Monitor, Run
 from dualgp.training.steps import AbstractStep
 from dualgp.variational_families import AbstractVariationalFamily
 
+NEEDS_THE_HOST = (
+    "Callbacks, validation, checkpoints, a mesh and data from disk or a stream need the host, so "
+    "they cannot run under jit or vmap. Leave them out, or call the training function directly."
+)
 _LONGEST_STRETCH = 1024
 _STRETCH_SECONDS = 0.25  # How often the progress bar moves, and how soon Ctrl-C is heard.
 _LIKELY_CAUSES = (
@@ -33,107 +38,122 @@ _BAD_START = (
 
 
 class TrainingDiverged(FloatingPointError):
-    """The loss stopped being finite. `model` is the last with a finite loss, as in `history`."""
+    """The loss stopped being finite.
 
-    def __init__(self, message: str, model: Any = None, history: Any = None):
+    Attributes:
+        model: The last model with a finite loss.
+        history: The finite losses. The last is that of `model`.
+        iteration: The first iteration, counted from 0, whose loss is not finite.
+    """
+
+    def __init__(self, message: str, model: Any = None, history: Any = ()):
         super().__init__(message)
-        self.model, self.history = model, history
-
-
-def train(
-    step: AbstractStep, batches: Any, num_iters: int, monitor: Monitor
-) -> tuple[AbstractVariationalFamily, Array]:
-    """Run `step` until `num_iters` are done in all, or until it or `monitor` says stop."""
-    with one_blas_thread():
-        state = step.init()
-        if is_traced((state, batches)):
-            return _train_traced(step, state, batches, num_iters, monitor)
-        no_steps = jax.tree.map(np.asarray, _empty_info(np, 0))
-        run = monitor.start(step, batches, Run(state, [no_steps], best_state=state))
-        if run.iteration > num_iters:
-            raise ValueError(
-                f"The checkpoint is at iteration {run.iteration}, past num_iters={num_iters}. "
-                "num_iters is the total, counting those that the checkpoint holds."
-            )
-        try:
-            _train_on_host(step, batches, num_iters, monitor, run)
-        except KeyboardInterrupt:
-            monitor.save(step, run)
-            message = f"Interrupted at iteration {run.iteration}: returning the model so far."
-            warnings.warn(message, TrainingInterrupted, stacklevel=4)
-        else:
-            step.warn_if_unfinished(run.state)
-        model = step.model(run.best_state if np.isfinite(run.best_score) else run.state)
-        return model, jax.device_put(run.info.loss[: run.iteration])
+        self.model, self.history, self.iteration = model, history, len(history)
 
 
 class TrainingInterrupted(UserWarning):
     """Ctrl-C ended training, and the model so far was returned."""
 
 
+def train(
+    step: AbstractStep, source: AbstractSource, num_iters: int | None, monitor: Monitor
+) -> tuple[AbstractVariationalFamily, Array]:
+    """Run `step` until `num_iters` are done in all, or it, `source` or `monitor` says stop."""
+    with one_blas_thread():
+        state = step.init()
+        if is_traced((state, source.identity)):
+            if monitor.is_active or not isinstance(source, Resident) or num_iters is None:
+                raise ValueError(NEEDS_THE_HOST)
+            return _train_traced(step, state, source.batches, num_iters)
+        run = monitor.start(step, source, Run(state, [_empty_info(np, 0)], best_state=state))
+        if num_iters is not None and run.iteration > num_iters:
+            raise ValueError(
+                f"The checkpoint is at iteration {run.iteration}, past num_iters={num_iters}. "
+                "num_iters is the total, counting those that the checkpoint holds."
+            )
+        try:
+            _train_on_host(step, source, num_iters, monitor, run)
+            if run.iteration > run.checked_at:
+                monitor.save(run)
+                # On a copy, so that a resumed run sees the same checks as one that never stopped.
+                last = dataclasses.replace(run)
+                monitor.check(step, last)
+                run = last
+        except KeyboardInterrupt:
+            monitor.save(run)
+            message = f"Interrupted at iteration {run.iteration}: returning the model so far."
+            warnings.warn(message, TrainingInterrupted, stacklevel=3)
+        else:
+            step.warn_if_unfinished(run.state)
+        model = step.model(run.best_state if np.isfinite(run.best_score) else run.state)
+        return model, jax.device_put(run.info.loss)
+
+
 def _train_on_host(
-    step: AbstractStep, batches: Any, num_iters: int, monitor: Monitor, run: Run
+    step: AbstractStep, source: AbstractSource, num_iters: int | None, monitor: Monitor, run: Run
 ) -> None:
-    count, previous, is_stopped = 1, None, monitor.is_spent(run)
-    with _progress_bar(monitor.verbose, run.iteration, num_iters) as report:
-        while not is_stopped and run.iteration < num_iters and not step.is_done(run.state):
+    devices, count, previous = monitor.devices, 1, None
+    with monitor.progress_bar(run.iteration, num_iters) as report:
+        while not monitor.should_stop(step, run) and run.iteration != num_iters:
             start, began = run.iteration, time.perf_counter()
-            count = min(count, num_iters - start)
-            if monitor.is_active:
-                count = min(count, monitor.check_every - start % monitor.check_every)
-            window, count = batches.window(start, count)
+            count = min(count, monitor.until_check(start), (num_iters or start + count) - start)
+            window, count = source.window(start, count)
+            if window is None:
+                return
+            state, info = _run(step, run.state, window, count, devices)
+            count = len(info.loss)
             if count == 0:
-                break
-            state, info = _stretch(step, run.state, window, np.int64(count), _LONGEST_STRETCH)
-            count = int(state.iteration) - start
-            info = jax.tree.map(lambda part, count=count: np.asarray(part)[:count], info)
+                return
+            if num_iters is None:  # With no end in sight, a schedule cannot be checked ahead.
+                require_rates(info.rate, "Every rate in the natgrad_lr schedule")
+            stretch = run.state, window
             if not np.isfinite(info.loss[-1]):
-                raise _diverged(step, run, info, (run.state, window) if count > 1 else previous)
-            previous = run.state, window
+                raise _diverged(step, run, info.loss, stretch if count > 1 else previous, devices)
+            if not _is_finite(np, step.learned(state)):
+                raise _diverged(step, run, np.append(info.loss, np.nan), stretch, devices)
+            previous = stretch
             run.infos, run.state = [*run.infos, info], state
             report(info)
-            pace = count / (time.perf_counter() - began)
+            pace = devices.poll(count / (time.perf_counter() - began)).min()
             count = int(np.clip(pace * _STRETCH_SECONDS, 1, _LONGEST_STRETCH))
-            if monitor.is_active and run.iteration % monitor.check_every == 0:
-                is_stopped = monitor.check(step, run)
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(step.learned(run.state))):
-        unseen = jax.tree.map(lambda part: part[:1] * np.nan, run.info)
-        raise _diverged(step, run, unseen, previous)
-    if monitor.is_active and run.iteration % monitor.check_every:
-        # Saved first, so that a resumed run sees the same checks as one that never stopped.
-        monitor.save(step, run)
-        monitor.check(step, run)
 
 
-def _diverged(step: AbstractStep, run: Run, info: StepInfo, stretch: Any) -> TrainingDiverged:
-    """`info` ends at the first loss that is not finite, and `stretch` covers the step before."""
-    history = np.concatenate([run.info.loss, info.loss[:-1]])
-    state, cause = run.state, _LIKELY_CAUSES if len(history) else _BAD_START
+def _run(
+    step: AbstractStep, state: Any, window: AbstractBatches, count: int, devices: AbstractDevices
+) -> tuple[Any, StepInfo]:
+    """`_stretch` from the host, with one entry of info for each step that was taken."""
+    end, info = devices.collect(_stretch(step, state, window, np.int64(count), _LONGEST_STRETCH))
+    taken = int(end.iteration) - int(state.iteration)
+    return end, jax.tree.map(lambda part: np.asarray(part)[:taken].copy(), info)
+
+
+def _is_finite(xp: Any, tree: Any) -> Any:
+    return xp.all(xp.array([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool))
+
+
+def _diverged(
+    step: AbstractStep, run: Run, losses: np.ndarray, stretch: Any, devices: AbstractDevices
+) -> TrainingDiverged:
+    """`losses` end at the first that is not finite, and `stretch` covers the step before it."""
+    history, state = np.concatenate([run.info.loss, losses[:-1]]), run.state
     if stretch is not None:
         state, window = stretch
-        replayed = np.int64(len(history) - 1 - int(state.iteration))
-        state, _ = _stretch(step, state, window, replayed, _LONGEST_STRETCH)
+        state, _ = _run(step, state, window, len(history) - 1 - int(state.iteration), devices)
     return TrainingDiverged(
-        f"The loss became {info.loss[-1]} at iteration {len(history)}. {cause} "
+        f"The loss became {losses[-1]} at iteration {len(history)}. "
+        f"{_LIKELY_CAUSES if len(history) else _BAD_START} "
         "The last finite model is this exception's .model.",
-        step.model(state) if len(history) else step.start(),
+        step.model(state) if len(history) > 1 else step.start(),
         jax.device_put(history),
     )
 
 
 def _train_traced(
-    step: AbstractStep, state: Any, batches: Any, num_iters: int, monitor: Monitor
+    step: AbstractStep, state: Any, batches: AbstractBatches, num_iters: int
 ) -> tuple[AbstractVariationalFamily, Array]:
-    if monitor.is_active or not isinstance(batches, AbstractBatches):
-        raise ValueError(
-            "Callbacks, validation, checkpoints and data from disk need the host, so they cannot "
-            "run under jit or vmap. Leave them out, or call the training function directly."
-        )
     state, info = _stretch(step, state, batches, np.int64(num_iters), max(num_iters, 1))
     last = info.loss[jnp.maximum(state.iteration - 1, 0)]
-    is_finite = jnp.isfinite(last)
-    for leaf in jax.tree.leaves(step.learned(state)):
-        is_finite &= jnp.isfinite(leaf).all()
+    is_finite = _is_finite(jnp, (last, step.learned(state)))
     state, last = eqx.error_if(
         (state, last), ~is_finite, f"The loss is not finite. {_LIKELY_CAUSES}"
     )
@@ -141,8 +161,7 @@ def _train_traced(
     return step.model(state), history
 
 
-@compiled
-def _stretch(
+def run_steps(
     step: AbstractStep, state: Any, batches: AbstractBatches, count: Any, capacity: int
 ) -> tuple[Any, StepInfo]:
     """Up to `count` steps. `count` is traced, so every length shares one compiled loop."""
@@ -162,26 +181,8 @@ def _stretch(
     return lax.while_loop(keep_going, advance, (0, True, state, _empty_info(jnp, capacity)))[2:]
 
 
-def _empty_info(numpy: Any, length: int) -> StepInfo:
-    return StepInfo(*(numpy.zeros(length, kind) for kind in (float, float, bool, int)))
+_stretch = compiled(run_steps)
 
 
-@contextlib.contextmanager
-def _progress_bar(verbose: Any, done: int, total: int) -> Any:
-    """Yields a function that reports a stretch."""
-    if not verbose:
-        yield lambda info: None
-        return
-    with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets a text bar.
-        from tqdm.auto import tqdm
-    counts = {"shortened": 0, "floored": 0}
-
-    def report(info: StepInfo) -> None:
-        counts["shortened"] += int(info.shortened.sum())
-        counts["floored"] += int(np.count_nonzero(info.num_floored))
-        shown = {name: count for name, count in counts.items() if count}
-        bar.set_postfix({"loss": f"{info.loss[-1]:.6g}", **shown}, refresh=False)
-        bar.update(len(info.loss))
-
-    with tqdm(total=total, initial=done) as bar:
-        yield report
+def _empty_info(xp: Any, length: int) -> StepInfo:
+    return StepInfo(*(xp.zeros(length, kind) for kind in (float, float, bool, int)))

@@ -1,9 +1,12 @@
-"""What the host does between stretches of compiled steps: callbacks, early stopping, checkpoints."""
+"""What the host does between compiled steps: progress, callbacks, early stopping, checkpoints."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+import sys
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +16,8 @@ from dualgp.arrays import require_count
 from dualgp.dataset import Dataset
 from dualgp.natural_gradients import StepInfo
 from dualgp.training import checkpoints
+from dualgp.training.batches import AbstractSource
+from dualgp.training.devices import AbstractDevices
 from dualgp.training.steps import AbstractStep
 from dualgp.variational_families import AbstractVariationalFamily
 
@@ -26,6 +31,7 @@ class Run:
     best_state: Any
     best_score: float = np.inf
     checks_since_best: int = 0
+    checked_at: int = 0
 
     @property
     def iteration(self) -> int:
@@ -34,7 +40,7 @@ class Run:
     @property
     def info(self) -> StepInfo:
         self.infos = [jax.tree.map(lambda *parts: np.concatenate(parts), *self.infos)]
-        return self.infos[0]
+        return jax.tree.map(lambda part: part[: self.iteration].copy(), self.infos[0])
 
 
 @dataclasses.dataclass
@@ -62,6 +68,7 @@ class Progress:
 class Monitor:
     """The options that every training function shares; `fit_natgrads` documents them."""
 
+    devices: AbstractDevices
     check_every: Any
     verbose: Any = True
     callback: Any = None
@@ -70,10 +77,12 @@ class Monitor:
     checkpoint: Any = None
 
     def __post_init__(self) -> None:
-        require_count("check_every", self.check_every)
-        require_count("patience", self.patience)
+        self.check_every = require_count("check_every", self.check_every)
+        self.patience = require_count("patience", self.patience)
         if self.callback is not None and not callable(self.callback):
             raise TypeError(f"callback must be a function of one argument, not {self.callback!r}.")
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise TypeError(f"checkpoint must be the path of a file, not {self.checkpoint!r}.")
 
     @property
     def is_active(self) -> bool:
@@ -81,47 +90,80 @@ class Monitor:
             part is not None for part in (self.callback, self.validation_data, self.checkpoint)
         )
 
-    def start(self, step: AbstractStep, batches: Any, run: Run) -> Run:
+    def start(self, step: AbstractStep, source: AbstractSource, run: Run) -> Run:
         """`run`, or the one in the checkpoint if there is one."""
         if self.validation_data is not None:
-            step.model(run.state).check_data(self.validation_data, "validation_data")
+            step.start().check_data(self.validation_data, "validation_data")
+        # This also makes every process wait until the leader has written an earlier checkpoint.
+        self.devices.require_agreement(
+            checkpoints.glimpse(source.identity),
+            "each must pass the same train_data, batch_size and key, and reads its own share.",
+        )
         if self.checkpoint is None:
             return run
-        self._identity = checkpoints.identify((step, batches, self.validation_data))
+        self._identity = checkpoints.identify((step, source.identity, self.validation_data))
         if os.path.exists(self.checkpoint):
-            return Run(**checkpoints.read(self.checkpoint, self._identity, vars(run)))
-        self.save(step, run)  # A path that cannot be written fails now, before any work is done.
+            run = Run(**checkpoints.read(self.checkpoint, self._identity, vars(run)))
+        else:
+            self.save(run)  # A path that cannot be written fails now, before any work is done.
+        self.devices.require_agreement(run.iteration, "all must see the same checkpoint file.")
         return run
 
+    def until_check(self, iteration: int) -> int:
+        return self.check_every - iteration % self.check_every if self.is_active else sys.maxsize
+
+    def should_stop(self, step: AbstractStep, run: Run) -> bool:
+        """Make the check that is due, if one is."""
+        is_due = run.iteration > run.checked_at and run.iteration % self.check_every == 0
+        is_asked = self.is_active and is_due and self.check(step, run)
+        return bool(self.devices.poll(is_asked or run.checks_since_best >= self.patience).any())
+
     def check(self, step: AbstractStep, run: Run) -> bool:
-        """Score the model and call the callback. Returns whether to stop."""
-        score = None
+        """Score the model, save the run and call the callback. Returns whether that said stop."""
+        score, build_model = None, functools.partial(step.model, run.state)
         if self.validation_data is not None:
-            score = _validation_loss(step.model(run.state), self.validation_data)
+            score = _validation_loss(build_model(), self.validation_data)
             run.checks_since_best += 1
             if score < run.best_score:
                 run.best_state, run.best_score, run.checks_since_best = run.state, score, 0
+        run.checked_at = run.iteration
         if run.iteration % self.check_every == 0:
-            self.save(step, run)
-        build_model = functools.partial(step.model, run.state)
-        asked = self.callback and self.callback(
-            Progress(run.iteration, run.info, score, build_model)
-        )
-        # Only True stops: a callback that ends in a plotting or logging call returns other things.
-        return (
-            isinstance(asked, bool | np.bool_ | jax.Array) and _is_true(asked)
-        ) or self.is_spent(run)
+            self.save(run)
+        if self.callback is None:
+            return False
+        return _is_true(self.callback(Progress(run.iteration, run.info, score, build_model)))
 
-    def is_spent(self, run: Run) -> bool:
-        return run.checks_since_best >= self.patience
-
-    def save(self, step: AbstractStep, run: Run) -> None:
-        if self.checkpoint is not None:
+    def save(self, run: Run) -> None:
+        if self.checkpoint is not None and self.devices.is_leader:
             checkpoints.write(self.checkpoint, self._identity, {**vars(run), "infos": [run.info]})
+
+    @contextlib.contextmanager
+    def progress_bar(self, done: int, total: int | None) -> Iterator[Callable]:
+        """Yields a function that reports a stretch of steps."""
+        if not (self.verbose and self.devices.is_leader):
+            yield lambda info: None
+            return
+        with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets text.
+            from tqdm.auto import tqdm
+        counts = {"shortened": 0, "floored": 0}
+
+        def report(info: StepInfo) -> None:
+            counts["shortened"] += int(info.shortened.sum())
+            counts["floored"] += int(np.count_nonzero(info.num_floored))
+            shown = {name: count for name, count in counts.items() if count}
+            bar.set_postfix({"loss": f"{info.loss[-1]:.6g}", **shown}, refresh=False)
+            bar.update(len(info.loss))
+
+        with tqdm(total=total, initial=done) as bar:
+            yield report
+            bar.total = bar.n  # Stopping early is not a failure, which a notebook shows in red.
 
 
 def _is_true(value: Any) -> bool:
-    return np.asarray(value).dtype == bool and np.size(value) == 1 and bool(value)
+    """Only True stops: a callback that ends in a plotting or logging call returns other things."""
+    if not isinstance(value, bool | np.generic | np.ndarray | jax.Array):
+        return False
+    return bool(np.result_type(value) == np.bool_ and np.size(value) == 1 and value)
 
 
 def _validation_loss(q: AbstractVariationalFamily, data: Dataset) -> float:
