@@ -111,7 +111,9 @@ def _update(q: Any, data: Dataset, inducing_inputs: Any) -> tuple[Any, Array]:
         sites, remaining = sites + conjugate_sites(Design(basis, Rows.of(data)))[1], jnp.zeros(())
     else:
         sites, remaining = _converge((basis, Rows.of(data), sites))
-    return q.with_sites(basis, sites), jnp.where(jnp.isfinite(sites.vector).all(), remaining, np.nan)
+    return q.with_sites(basis, sites), jnp.where(
+        jnp.isfinite(sites.vector).all(), remaining, np.nan
+    )
 
 
 def _projection(old: Basis, new: Basis) -> Float[Array, "K P M"]:

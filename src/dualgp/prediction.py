@@ -1,5 +1,6 @@
 """Predictions from a posterior that has been factorised once."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_columns, as_float, as_inputs, require_finite
+from dualgp.arrays import (
+    ArrayLike,
+    as_columns,
+    as_float,
+    as_inputs,
+    is_staging,
+    is_traced,
+    require_finite,
+)
 from dualgp.compilation import compiled
 from dualgp.distributions import Marginals
 from dualgp.linalg import cholesky, matvec, symmetrise, vecmat
@@ -27,17 +36,18 @@ _ROUNDING = 1e-9
 class ConditionedPosterior(eqx.Module):
     """What `q.condition()` returns: the same predictions as `q`, with no factorisation per call.
 
-    It is a snapshot, for serving. Train, update and save `q` itself.
+    It is a snapshot, for serving. Train, update and save `q` itself. `is_reused` says that
+    further work in the first call, to speed up the later ones, is worth while.
     """
 
     basis: Basis
     posterior: Posterior
+    is_reused: bool = eqx.field(static=True, default=False)
 
-    def marginals(self, X: ArrayLike) -> tuple[Float[Array, "N *L"], Float[Array, "N *L"]]:
-        """The latent mean and variance at each row: `(N,)`, or `(N, L)` for several latents."""
-        X, direct = as_rows(X), _direct_map(self)
-        is_bulk = len(X) > _BULK_ROWS_PER_INDUCING * self.posterior.mean.shape[-1]
-        return (_bulk_map(self) if is_bulk and direct.can_use_host(X) else direct)(X)
+    @property  # Equinox takes as long to bind a method as XLA takes to predict a row.
+    def marginals(self) -> Callable[[ArrayLike], tuple[Array, Array]]:
+        """`marginals(X)`: the latent mean and variance, each `(N,)` or `(N, latents)`."""
+        return _fastest_map(self) if self.is_reused else functools.partial(_marginals_once, self)
 
     def __call__(self, X: ArrayLike) -> "LatentGaussian":
         """The joint Gaussian over the latent function at `X`."""
@@ -45,7 +55,7 @@ class ConditionedPosterior(eqx.Module):
         return LatentGaussian(*self.marginals(X), self, X)
 
     def predict_y(self, X: ArrayLike, *, offset: ArrayLike = None, **options: Any) -> Any:
-        """The distribution of new observations. `options`, such as `trials`, go to the likelihood."""
+        """The distribution of new observations. `options`, like `trials`, go to the likelihood."""
         mean, variance = self.marginals(X)
         model = self.basis.hyper.model
         if offset is not None:
@@ -94,10 +104,10 @@ def _direct_marginals(conditioned: ConditionedPosterior, X: Float[Array, "N D"])
     return _for_users(moments.mean, moments.variance, projection.variance)
 
 
-def _bulk_marginals(diagonalised: Diagonalised, X: Float[Array, "N D"]) -> tuple:
+def _diagonal_marginals(diagonalised: Diagonalised, X: Float[Array, "N D"]) -> tuple:
     cross, mean, variance = diagonalised.hyper.prior_at(Rows.at(X))
     whitened = diagonalised.whitener @ cross
-    explained = vecmat(diagonalised.shrinkage, whitened**2)
+    explained = jnp.sum(diagonalised.shrinkage[..., None] * whitened**2, axis=-2)
     mean += vecmat(diagonalised.mean, whitened)
     return _for_users(mean, non_negative(variance - explained), variance)
 
@@ -109,16 +119,24 @@ def _for_users(mean: Array, variance: Array, prior_variance: Array) -> tuple[Arr
     return latents_last(mean), latents_last(variance - jnp.where(is_rounding, excess, 0.0))
 
 
-@once_per_object
 def _direct_map(conditioned: ConditionedPosterior) -> RowMap:
     hyper = conditioned.basis.hyper
     return RowMap(_direct_marginals, conditioned, hyper.Z.shape[1], hyper.chunk)
 
 
 @once_per_object
-def _bulk_map(conditioned: ConditionedPosterior) -> RowMap:
+def _fastest_map(conditioned: ConditionedPosterior) -> RowMap:
+    # A trace would diagonalise in every call, and repeated eigenvalues have no derivative.
+    if is_staging() or is_traced(conditioned):
+        return _direct_map(conditioned)
     hyper = conditioned.basis.hyper
-    return RowMap(_bulk_marginals, _diagonalise(conditioned), hyper.Z.shape[1], hyper.chunk)
+    return RowMap(_diagonal_marginals, _diagonalise(conditioned), hyper.Z.shape[1], hyper.chunk)
+
+
+def _marginals_once(conditioned: ConditionedPosterior, X: ArrayLike) -> tuple[Array, Array]:
+    X = as_rows(X)
+    is_bulk = len(X) > _BULK_ROWS_PER_INDUCING * len(conditioned.basis.hyper.Z)
+    return (_fastest_map if is_bulk else _direct_map)(conditioned)(X)
 
 
 class LatentGaussian(eqx.Module):
@@ -153,7 +171,7 @@ class LatentGaussian(eqx.Module):
         limit = int(_LARGEST_JOINT / math.sqrt(self.conditioned.basis.hyper.num_latents))
         if len(self.X) > limit:
             raise ValueError(
-                f"A joint covariance over {len(self.X)} rows is past this model's limit of {limit}. "
+                f"A joint covariance over {len(self.X)} rows is past the limit of {limit}. "
                 "Use .variance for marginals, or q.sample_functions for joint samples."
             )
         return function(self, *args)

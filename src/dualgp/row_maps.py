@@ -32,12 +32,9 @@ class RowMap:
         X = as_rows(X)
         if len(X) == 1:  # The serving path: nothing to pad or to join.
             return self._program(self._arrays, check_inputs("X", X, self.num_columns))
-        if self.can_use_host(X):
-            return self._from_host(X)
-        return self._in_trace(jnp.asarray(check_inputs("X", X, self.num_columns)))
-
-    def can_use_host(self, X: Any) -> bool:
-        return not (self._is_traced or is_traced(X) or is_staging())
+        if self._is_traced or is_traced(X) or is_staging():
+            return self._in_trace(jnp.asarray(check_inputs("X", X, self.num_columns)))
+        return self._from_host(X)
 
     def _in_trace(self, X: Any) -> Any:
         def visit(rows: Rows) -> tuple:
@@ -99,9 +96,12 @@ def once_per_object(build: Callable) -> Callable:
 
     def recall(module: Any) -> Any:
         key = id(module)
-        if key not in built:
-            built[key] = build(module)
+        if key in built:
+            return built[key]
+        result = build(module)
+        if not is_staging():  # Or the result could hold tracers that outlive their trace.
+            built[key] = result
             weakref.finalize(module, built.pop, key, None)
-        return built[key]
+        return result
 
     return recall

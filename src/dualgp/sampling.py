@@ -55,8 +55,9 @@ def _draw(
     )
     jitter = (prior.jitter**0.5 * jnp.sqrt(prior.typical_variance(Z)))[..., None] * jnp.eye(len(Z))
     at_inducing = jnp.concatenate([jnp.stack([each(Z) for each in features]), jitter], axis=-1)
-    shape = (basis.hyper.num_latents, num_samples, num_features + 2 * len(Z))
-    weights, noise = jnp.split(jax.random.normal(noise_key, shape), [-len(Z)], axis=-1)
+    width = at_inducing.shape[-1]
+    normal = jax.random.normal(noise_key, (basis.hyper.num_latents, num_samples, width + len(Z)))
+    weights, noise = jnp.split(normal, [width], axis=-1)
     values = posterior.mean[:, None] + noise @ posterior.root
     return FunctionSamples(basis, features, basis.factor.solve(at_inducing), weights, values)
 

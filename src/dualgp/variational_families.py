@@ -1,6 +1,7 @@
 """Three ways to store `q(u)`. Each only says how its numbers map to and from the whitened form."""
 
 import abc
+import dataclasses
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -48,33 +49,33 @@ class AbstractVariationalFamily(eqx.Module):
 
     def condition(self) -> ConditionedPosterior:
         """Factorise once, for predicting many times."""
-        return _condition(self)
+        return dataclasses.replace(_condition(self), is_reused=True)
 
     def marginals(self, X: ArrayLike) -> tuple[Float[Array, "N *L"], Float[Array, "N *L"]]:
         """The latent mean and variance at each row: `(N,)`, or `(N, L)` for several latents."""
-        return self.condition().marginals(X)
+        return _condition(self).marginals(X)
 
     def __call__(self, X: ArrayLike) -> LatentGaussian:
         """The joint Gaussian over the latent function at `X`."""
-        return self.condition()(X)
+        return _condition(self)(X)
 
     def predict_y(self, X: ArrayLike, *, offset: ArrayLike = None, **options: Any) -> Any:
         """The distribution of new observations. `options`, such as `trials`, go to the likelihood."""
-        return self.condition().predict_y(X, offset=offset, **options)
+        return _condition(self).predict_y(X, offset=offset, **options)
 
     def sample_functions(
         self, key: Any, num_samples: Any, *, num_features: Any = DEFAULT_NUM_FEATURES
     ) -> FunctionSamples:
         """Draws of the latent function, as one callable from `X` to `(num_samples, N)`."""
-        return self.condition().sample_functions(key, num_samples, num_features=num_features)
+        return _condition(self).sample_functions(key, num_samples, num_features=num_features)
 
     def moments(self) -> tuple[Float[Array, "M L"], Float[Array, "*latents M M"]]:
         """The mean and covariance of the inducing values `u`."""
-        return _moments(self.condition())
+        return _moments(_condition(self))
 
     def prior_kl(self) -> Float[Array, ""]:
         """`KL[q(u) || p(u)]`."""
-        return _kl(self.condition().posterior)
+        return _kl(_condition(self).posterior)
 
     def check_data(self, data: Any, name: str = "data") -> None:
         """Raise unless `data` is a `Dataset` that this model can read."""
