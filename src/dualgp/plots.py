@@ -1,4 +1,4 @@
-"""Pictures of fits, training and calibration. Each draws on `ax`, or a new figure, and returns it."""
+"""Pictures of fits, training and calibration. Each draws on `ax` or a new one, and returns it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +18,7 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba_array
     from matplotlib.ticker import MaxNLocator
+    from matplotlib.transforms import ScaledTranslation
 except ImportError as error:
     raise ImportError(
         "dualgp.plots needs matplotlib, which comes with the extra 'plot'. In dualgp's source "
@@ -27,6 +28,7 @@ except ImportError as error:
 __all__ = ["calibration", "ep_ellipse", "fit", "history", "surface"]
 
 _MOST_POINTS = 5000
+_SEED = 741_852_963  # A common seed would repeat the draws that simulated a user's data.
 _INDUCING = {"color": "black", "linestyle": "", "label": "Inducing inputs"}
 _LOG_LINKS = (likelihoods.Poisson, likelihoods.NegativeBinomial, likelihoods.Gamma)
 
@@ -82,7 +84,9 @@ def fit(
     if classes:
         ax.set_yticks(np.linspace(0, 1, 6))
     limits = np.add([x[0], x[-1]], 0 if x[-1] > x[0] else [-1, 1])
-    ax.plot(Z, np.full(len(Z), 0.015), marker="^", ms=4, transform=ax.get_xaxis_transform(), **_INDUCING)
+    ax.plot(
+        Z, np.full(len(Z), 0.015), marker="^", ms=4, transform=ax.get_xaxis_transform(), **_INDUCING
+    )
     ax.margins(y=0.07)
     ax.set(xlim=limits, xlabel="x", ylabel=f"P({names[1]})" if classes == 2 else quantity)
     return _with_legend(ax)
@@ -91,11 +95,12 @@ def fit(
 def _curves(q: Any, x: Any, data: Any, level: float, latent: bool) -> tuple:
     """The curves `(K, N)`, their band `(lower, upper, meaning)` if any, and the axis label."""
     likelihood = q.model.likelihood
-    mean, variance = map(np.asarray, q.marginals(x))
+    marginals = Marginals(*q.marginals(x))
+    mean, variance = np.asarray(marginals.mean), np.asarray(marginals.variance)
     reach = ndtri((1 + level) / 2) * np.sqrt(variance)
     if latent:
         return _rows(mean), (_rows(mean - reach), _rows(mean + reach), "interval of f"), "f"
-    predictive = likelihood(Marginals(mean, variance))
+    predictive = likelihood(marginals)
     if _num_classes(likelihood) > 2:
         return _rows(predictive.probs), None, "Probability"
     quantity = _quantity(likelihood, data)
@@ -107,7 +112,8 @@ def _curves(q: Any, x: Any, data: Any, level: float, latent: bool) -> tuple:
         reach = np.outer(np.linalg.norm(reach, axis=1), [0, 1])
     # New labels would fill 0 to 1, and new counts depend on their exposure. These means rise with
     # f, so its quantiles give theirs.
-    ends = (likelihood(Marginals(f, 0 * variance)) for f in (mean - reach, mean + reach))
+    certain = jax.device_put([(f, 0 * variance) for f in (mean - reach, mean + reach)])
+    ends = (likelihood(Marginals(*end)) for end in certain)
     lower, upper = (_rows(_expected(end))[-1:] for end in ends)
     return curve, (lower, upper, f"interval of the {quantity.lower()}"), quantity
 
@@ -135,7 +141,7 @@ def surface(
     require("output", shown, shown < len(values), f"below {len(values)}")
     inputs, y, label = (None, None, "") if data is None else _points(likelihood, data)
     ax = _axes(ax)
-    dots = {"s": 12, "edgecolors": "white" if classes else "0.2", "linewidths": 0.3, "zorder": 3}
+    dots = {"s": 16, "edgecolors": "white", "linewidths": 0.4, "zorder": 3}
     if classes > 2 and output is None:
         strength = (values.max(axis=0) * classes - 1) / (classes - 1)
         image = 1 - 0.6 * strength[..., None] * (1 - colours[values.argmax(axis=0), :3])
@@ -143,9 +149,8 @@ def surface(
         for k in np.unique(values.argmax(axis=0)):
             _boundary(ax, grid, values[k] - np.delete(values, k, axis=0).max(axis=0))
     elif classes:
-        low = colours[0] if classes == 2 and shown else colours[1] if classes == 2 else np.ones(4)
-        ends = 1 - 0.7 * (1 - np.array([low, colours[shown]]))
-        shades = [ends[0], "white", ends[1]] if classes == 2 else ends
+        tints = 1 - 0.6 * (1 - colours)
+        shades = ([tints[1 - shown]] if classes == 2 else []) + ["white", tints[shown]]
         cmap = LinearSegmentedColormap.from_list("probability", shades)
         filled = ax.contourf(*grid, values[shown].clip(0, 1), np.linspace(0, 1, 21), cmap=cmap)
         ax.figure.colorbar(filled, ax=ax, label=f"P({names[shown]})", ticks=np.linspace(0, 1, 5))
@@ -160,7 +165,7 @@ def surface(
     for k in range(classes):
         members = np.empty((0, 2)) if data is None else inputs[y[:, 0] == k]
         ax.scatter(*members.T, color=colours[k], label=names[k], **dots)
-    ax.plot(*Z.T, marker="+", ms=6, zorder=4, **_INDUCING)
+    ax.plot(*Z.T, marker="^", ms=6, mec="white", mew=0.6, zorder=4, **_INDUCING)
     ax.set(xlim=spans[0], ylim=spans[1], xlabel="x[0]", ylabel="x[1]")
     return _with_legend(ax)
 
@@ -185,6 +190,7 @@ def history(losses: Any, *, ax: Any = None) -> Axes:
     finite = [curve[np.isfinite(curve)] for curve in curves.values()]
     low = min(curve.min() for curve in finite)
     spread = max(curve[len(curve) // 10 :].max() for curve in finite) - low
+    spread = max(spread, 0.003 * abs(low))  # A settled run should look flat, not magnified.
     top = low + 3 * spread if spread > 0 else np.inf
     ax = _axes(ax)
     for (name, curve), values in zip(curves.items(), finite, strict=True):
@@ -239,13 +245,15 @@ def _reliability(ax: Any, probs: Any, y: Any, weights: Any, label: str) -> None:
 def _coverage(ax: Any, predictive: Any, y: Any, weights: Any, label: str) -> None:
     # The rank of y among its own draws, with ties broken at random, is exactly uniform for a
     # calibrated model. Whole-number intervals would over-cover, and look too wide.
-    rounds, size = 20, 25
+    rounds, size = 4, 25
     below, tied = np.zeros((2, *y.shape))
-    for seed in range(rounds):
-        draws = np.reshape(np.asarray(predictive.sample(jax.random.key(seed), size)), (-1, *y.shape))
+    for seed in range(_SEED, _SEED + rounds):
+        draws = np.reshape(
+            np.asarray(predictive.sample(jax.random.key(seed), size)), (-1, *y.shape)
+        )
         below += (draws < y).sum(axis=0)
         tied += (draws == y).sum(axis=0)
-    rank = (below + np.random.default_rng(0).random(y.shape) * (tied + 1)) / (rounds * size + 1)
+    rank = (below + np.random.default_rng(_SEED).random(y.shape) * (tied + 1)) / (rounds * size + 1)
     levels, counted = np.linspace(0, 1, 41), weights[:, None] * ~np.isnan(y)
     inside = (np.abs(2 * rank - 1) <= level for level in levels)
     share, lower, upper = np.transpose([_share(hits, counted) for hits in inside])
@@ -285,7 +293,10 @@ def ep_ellipse(
     ellipses, model = [gaussian.ellipse(level) for level in levels], result.model
     prior = {}
     if model.prior_root.any():
-        prior = {"prior_mean": model.prior_mean, "prior_covariance": model.prior.normalise().covariance}
+        prior = {
+            "prior_mean": model.prior_mean,
+            "prior_covariance": model.prior.normalise().covariance,
+        }
     exact = exact_logit(model.successes, model.trials, model.design, **prior)
     names, ax = _names(names, 2, "Coefficient"), _axes(ax)
     heights = exact.contour_levels(levels)
@@ -301,14 +312,14 @@ def ep_ellipse(
     if updates:
         before = result.after(updates - 1).ellipse(levels[-1])
         ax.plot(*before, color="C1", linestyle=":", lw=1.2, label="One update earlier", zorder=1)
+        ellipses.append(before)
         last = result.trace[updates - 1]
         title = f"Update {updates} of {len(result.trace)}: sweep {last.sweep}, row {last.row}"
-    # The frame holds still from one update to the next, unless the ellipse would leave it.
+    # The frame holds still from one update to the next, unless an ellipse would leave it.
     core = exact.coordinates[:, exact.density >= heights[0] / 10]
-    xlim, ylim = _padded(np.hstack([core, ellipses[-1]]).T)
+    xlim, ylim = _padded(np.hstack([core, *ellipses]).T)
     ax.set(xlim=xlim, ylim=ylim, xlabel=names[0], ylabel=names[1], title=title)
-    ax.legend(loc="best", fontsize="small")
-    return ax
+    return _with_legend(ax)
 
 
 def _inducing_inputs(q: Any, data: Any, num_columns: int) -> Any:
@@ -343,7 +354,7 @@ def _points(likelihood: Any, data: Any) -> tuple:
     """Inputs, targets on the scale of the prediction at zero offset, and a legend entry."""
     rows = np.arange(data.n) if data.weights is None else np.flatnonzero(np.asarray(data.weights))
     label = "Data" if len(rows) <= _MOST_POINTS else f"Data ({_MOST_POINTS:,} of {len(rows):,})"
-    rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_POINTS])
+    rows = np.sort(np.random.default_rng(_SEED).permutation(rows)[:_MOST_POINTS])
     inputs, y = (np.asarray(array)[rows].astype(float) for array in (data.X, data.y))
     if isinstance(likelihood, likelihoods.Binomial):
         y = y[:, :1] / np.where(y[:, 1:] > 0, y[:, 1:], np.nan)
@@ -407,7 +418,7 @@ def _axes(ax: Any) -> Axes:
 
 def _with_legend(ax: Axes) -> Axes:
     """Below the axes, where it hides no data."""
-    ax.legend(
-        loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=3, frameon=False, fontsize="small"
-    )
+    below = ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
+    style = {"ncols": 3, "frameon": False, "fontsize": "small", "columnspacing": 1.0}
+    ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, **style)
     return ax
