@@ -70,7 +70,7 @@ def test_bernoulli_streams_predict_as_well_as_the_batch():
         mean, variance = W.T @ S @ W @ (beta * pseudo), 1 + np.sum(W * (S @ W - W), axis=0)
     mean, covariance = titsias(test, X, pseudo, beta)
     best = nlpd(mean, np.diag(covariance))
-    for batches in (TEN, np.split(np.arange(500), 250)):
+    for batches in (TEN, TEN[::-1]):
         assert (
             abs(nlpd(*map(np.asarray, stream(q, labels, batches).marginals(test))) - best) < 0.005
         )

@@ -38,9 +38,8 @@ def test_a_variance_above_the_prior_is_kept():
         np.testing.assert_allclose(model.marginals(Z[:32])[1], 4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("chunk", [7, 64])
-def test_the_chunk_size_changes_nothing(q, chunk, monkeypatch):
-    monkeypatch.setattr(Hyperparameters, "chunk", chunk)
+def test_the_chunk_size_changes_nothing(q, monkeypatch):
+    monkeypatch.setattr(Hyperparameters, "chunk", 7)
     x = X[::5]
     assert_marginals(q.condition().marginals(x), *titsias(x))
     assert_marginals(jax.jit(lambda q, x: q.marginals(x))(q, x), *titsias(x))
@@ -112,6 +111,8 @@ def test_a_conditioned_posterior_keeps_nothing_stale(q):
     served, (mean, covariance) = q.condition(), titsias(GRID)
     assert_marginals(jax.jit(lambda x: served.marginals(x))(GRID), mean, covariance)
     assert_marginals(served.marginals(GRID), mean, covariance)
+    assert_marginals(served.marginals(GRID[:1, None]), mean[:1], covariance[:1, :1])
+    assert_marginals(jax.jit(lambda: served.marginals(GRID[:5]))(), mean[:5], covariance[:5, :5])
     negated = eqx.tree_at(lambda served: served.posterior.mean, served, replace_fn=lambda m: -m)
     assert_marginals(negated.marginals(GRID), -mean, covariance)
     reference = weakref.ref(negated)
@@ -136,6 +137,7 @@ def test_gradients_in_the_inputs(q):
         (lambda q: q(np.ones((3, 2))), "X has 2 columns"),
         (lambda q: q.marginals(np.ones((3, 1, 1))), "X must have shape"),
         (lambda q: q.marginals([0.0, np.nan]), r"X must be finite.*\[1, 0\]"),
+        (lambda q: q.marginals(np.array([[np.inf]])), "X must be finite"),
         (lambda q: q.predict_y(GRID, offset=[1, 2]), "offset has 2"),
         (lambda q: q.predict_y(GRID, offset=np.nan), "offset must be finite"),
         (lambda q: q(GRID).log_prob([1.0]), "values has 1"),

@@ -177,7 +177,7 @@ def _converge_jvp(primals: tuple, tangents: tuple) -> tuple:
         return _evaluate(Design(basis, rows), old, sites.posterior())[1]
 
     _, push = eqx.filter_jvp(lambda problem: step(problem, sites), primals, tangents)
-    _, response = jax.linearize(lambda sites: step(*primals, sites), sites)
+    _, response = jax.linearize(lambda sites: step(primals[0], sites), sites)
 
     def solve(operator: Any, right: Sites) -> Sites:
         return jax.scipy.sparse.linalg.gmres(operator, right, tol=1e-10, maxiter=20)[0]

@@ -1,6 +1,7 @@
 """Apply a function to each row of inputs, in bounded memory and with few compilations."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -29,14 +30,16 @@ class RowMap:
         self.num_columns, self.chunk, self.axis = num_columns, chunk, axis
 
     def __call__(self, X: ArrayLike) -> Any:
+        # Serving one clean row takes XLA less time than the general path takes Python.
+        is_row = type(X) is np.ndarray and (X.shape, X.dtype) == ((1, self.num_columns), "f8")
+        if is_row and math.isfinite(sum(X[0].tolist())):
+            return self._program(self._arrays, X.copy())
         X = as_rows(X)
-        if len(X) == 1:  # The serving path: nothing to pad or to join.
-            return self._program(self._arrays, check_inputs("X", X, self.num_columns))
-        if self._is_traced or is_traced(X) or is_staging():
-            return self._in_trace(jnp.asarray(check_inputs("X", X, self.num_columns)))
-        return self._from_host(X)
+        return self._in_trace(X) if self._is_traced or is_traced(X) else self._from_host(X)
 
     def _in_trace(self, X: Any) -> Any:
+        X = jnp.asarray(check_inputs("X", X, self.num_columns))
+
         def visit(rows: Rows) -> tuple:
             results = self._program(self._arrays, rows.X)
             return None, jax.tree.map(lambda part: jnp.moveaxis(part, self.axis, 0), results)
@@ -62,6 +65,8 @@ class RowMap:
         running = launch(0)
         if count == size:
             return running
+        if is_traced(running):  # Under a user's jit, even concrete arrays give traced results.
+            return self._in_trace(X)
         results, before = jax.tree.map(allocate, running), (slice(None),) * self.axis
         for start in range(0, count, size):
             # One chunk ahead keeps XLA busy while the host copies.

@@ -59,7 +59,7 @@ def _draw(
     normal = jax.random.normal(noise_key, (basis.hyper.num_latents, num_samples, width + len(Z)))
     weights, noise = jnp.split(normal, [width], axis=-1)
     values = posterior.mean[:, None] + noise @ posterior.root
-    return FunctionSamples(basis, features, basis.factor.solve(at_inducing), weights, values)
+    return FunctionSamples(basis, features, basis.factor.inverse @ at_inducing, weights, values)
 
 
 def _evaluate(samples: FunctionSamples, X: Float[Array, "N D"]) -> Float[Array, "S N *L"]:
