@@ -27,6 +27,7 @@ from dualgp.training.devices import AbstractDevices, OneDevice, devices_of
 from dualgp.training.lbfgs import LBFGSStep
 from dualgp.training.loop import NEEDS_THE_HOST, train
 from dualgp.training.monitor import Monitor
+from dualgp.training.programs import Program
 from dualgp.training.shuffling import seed_of
 from dualgp.training.steps import GradientStep, NaturalGradientStep
 from dualgp.training.streams import Stream
@@ -99,7 +100,7 @@ def fit_natgrads(
         beta_floor=beta_floor,
     )
     if callable(natgrad_lr) and num_iters is not None:
-        _check_schedule(step.natgrad_lr, num_iters)
+        _check_schedule(natgrad_lr, num_iters)
     return train(step, source, num_iters, monitor)
 
 
@@ -273,8 +274,9 @@ def _require_host(arguments: Any) -> None:
         raise ValueError(NEEDS_THE_HOST)
 
 
-def _check_schedule(program: Any, num_iters: int) -> None:
-    with jax.ensure_compile_time_eval():
+def _check_schedule(schedule: Any, num_iters: int) -> None:
+    with jax.ensure_compile_time_eval():  # So that it is checked under a user's jit too.
+        program = Program(schedule, np.int64(0))
         rates = [
             _rates(program, np.arange(start, start + _RATES_AT_A_TIME))
             for start in range(0, num_iters, _RATES_AT_A_TIME)

@@ -161,7 +161,8 @@ def _train_traced(
     return step.model(state), history
 
 
-def run_steps(
+@compiled
+def _stretch(
     step: AbstractStep, state: Any, batches: AbstractBatches, count: Any, capacity: int
 ) -> tuple[Any, StepInfo]:
     """Up to `count` steps. `count` is traced, so every length shares one compiled loop."""
@@ -179,9 +180,6 @@ def run_steps(
         return (done < count) & is_finite & jnp.logical_not(step.is_done(state))
 
     return lax.while_loop(keep_going, advance, (0, True, state, _empty_info(jnp, capacity)))[2:]
-
-
-_stretch = compiled(run_steps)
 
 
 def _empty_info(xp: Any, length: int) -> StepInfo:

@@ -58,7 +58,6 @@ class Stream(AbstractSource):
         self._size = min(batch_size or int(np.clip(first.n, *_DEFAULT_SIZES)), self._total)
         held = np.clip(_BLOCK_BYTES // (self._size * first.row_bytes), 1, _BLOCK_BATCHES)
         self._block_rows = min(self._total, int(held) * self._size)
-        self.per_epoch = batches_per_epoch(self._total, self._size)
         self.example = example_batch(self._standard(first), self._size)
         self.identity = first, seed, self._size, self._total
         blocks = self._join(itertools.chain([first], checked))
