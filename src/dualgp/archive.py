@@ -54,10 +54,10 @@ def read_archive(path: Any, kind: str, version: int) -> tuple[dict, dict]:
     """The header and arrays of a `kind` file whose format is no newer than `version`."""
     with open(path, "rb") as file:
         try:
+            # NumPy alone would trust a damaged shape, and stop reading before the checksum.
+            if entry := zipfile.ZipFile(file).testzip():
+                raise ValueError(f"the checksum of {entry} is wrong")
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                # NumPy alone would trust a damaged shape, and stop reading before the checksum.
-                if entry := archive.zip.testzip():
-                    raise ValueError(f"the checksum of {entry} is wrong")
                 arrays = dict(archive)
             header = json.loads(arrays.pop(_HEADER).tobytes())
             found, is_newer = header["format"], header["version"] > version

@@ -294,7 +294,7 @@ def _decode(tree: Any, table: dict[str, Any], arrays: dict[str, np.ndarray]) -> 
             case {"scalar": entry}:
                 return arrays[entry][()]
             case {"key": entry, "impl": impl}:
-                return jax.random.wrap_key_data(arrays[entry], impl=impl)
+                return jax.random.wrap_key_data(jax.device_put(arrays[entry]), impl=impl)
             case {"named": name}:
                 return table[name]
             case {"partial": [function, args, keywords]}:

@@ -56,7 +56,8 @@ def fit(
     """
     Z, likelihood = _inducing_inputs(q, data, 1), q.model.likelihood
     if X is None:
-        x = np.linspace(*_spans(Z, data)[0], 400)
+        low, high = _spans(Z, data)[0]
+        x = np.linspace(low, high, 400)
     else:
         x = np.sort(np.asarray(check_inputs("X", X, 1))[:, 0])
     level = _probabilities("level", level).item()
@@ -81,7 +82,8 @@ def fit(
             for k, column in enumerate(y.T):
                 colour = "0.25" if alone else colours[k]
                 ax.scatter(inputs, column, color=colour, label=None if k else label, **style)
-    if classes:
+    if quantity == "Probability":
+        ax.update_datalim([(x[0], 0), (x[0], 1)])
         ax.set_yticks(np.linspace(0, 1, 6))
     limits = np.add([x[0], x[-1]], 0 if x[-1] > x[0] else [-1, 1])
     ax.plot(
@@ -133,7 +135,7 @@ def surface(
     """
     Z, likelihood = _inducing_inputs(q, data, 2), q.model.likelihood
     spans, classes = _spans(Z, data), _num_classes(likelihood)
-    grid = np.meshgrid(*(np.linspace(*span, 120) for span in spans))
+    grid = np.meshgrid(*(np.linspace(low, high, 120) for low, high in spans))
     values = _rows(_expected(q.predict_y(np.column_stack([axis.ravel() for axis in grid]))))
     values = values.reshape(-1, *grid[0].shape)
     names, colours = _names(names, len(values), "Class" * bool(classes)), _colours(len(values))
