@@ -17,6 +17,7 @@ _MOST_TRIALS = 100
 # A step must gain this share of what its slope promises. Merely not losing allows a slow cycle.
 _SUFFICIENT_GAIN = 0.05
 _ROUNDING = 1e-11
+_GENTLE_RATE = 0.25
 
 
 class Trial(eqx.Module):
@@ -36,6 +37,36 @@ class GuardedStep(eqx.Module):
     is_far: Bool[Array, ""]
 
 
+def is_gentle(
+    basis: Basis, start: Trial, target: Sites, rate: Float[Array, ""]
+) -> Bool[Array, ""]:
+    """Whether a step is plainly safe, judged in O(M²) with no factorisation and no rows.
+
+    With `β ≥ 0` the precision keeps at least `1 - rate` of itself, which bounds the mean's move.
+    The step is gentle if that move still gains with the curvature inflated by `exp(move)`, as
+    much as a log or logit link can add over that distance.
+    """
+    if not basis.hyper.model.likelihood.log_concave:
+        return jnp.array(False)
+    slope = (target - start.sites).slope_at(start.posterior.mean)
+    shift = matvec(start.posterior.covariance, slope) * rate / (1 - rate)
+    move = _largest_move(basis, shift)
+    curvature = jnp.sum(shift * (matvec(target.matrix, shift) + shift), axis=-1)
+    gains = jnp.sum(jnp.exp(move) * curvature) <= 2 * jnp.sum(slope * shift)
+    return (rate <= _GENTLE_RATE) & gains & jnp.all(move <= _trust_radius(basis))
+
+
+def _largest_move(basis: Basis, shift: Float[Array, "L M"]) -> Float[Array, " L"]:
+    """Of each latent function's mean at the inducing inputs."""
+    return jnp.abs(vecmat(shift, basis.factor.upper)).max(-1)
+
+
+def _trust_radius(basis: Basis) -> Any:
+    hyper = basis.hyper
+    prior_stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
+    return hyper.model.likelihood.trust_radius(jnp.broadcast_to(prior_stddev, hyper.num_latents))
+
+
 def guarded_step(
     basis: Basis,
     start: Trial,
@@ -43,17 +74,15 @@ def guarded_step(
     rate: Float[Array, ""],
     evaluate: Callable[[Sites, Posterior], tuple[Float[Array, ""], Any]],
     lift: Float[Array, "L M M"] | None = None,
+    is_known_safe: Any = False,
 ) -> GuardedStep:
     """Move towards `target`, halving `rate` until the bound rises and the mean stays near.
 
     Flooring `β` by `lift` makes the step an ascent direction of `bound - tr(lift S) / 2` rather
     than of the bound, so that is what must rise. If no rate will do, the sites stay as they are.
+    A step that `is_known_safe` is not tried: its `rate` is returned, and `end` is `start`.
     """
-    hyper, mean, covariance = basis.hyper, start.posterior.mean, start.posterior.covariance
-    prior_stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
-    radius = hyper.model.likelihood.trust_radius(jnp.broadcast_to(prior_stddev, len(mean)))
-    curvature = target.matrix - start.sites.matrix
-    mean_slope = target.vector - start.sites.vector - matvec(curvature, mean)
+    mean, covariance = start.posterior.mean, start.posterior.covariance
     tolerance = _ROUNDING * (jnp.abs(start.bound) + mean.size)
 
     def attempt(search: tuple) -> tuple:
@@ -63,8 +92,9 @@ def guarded_step(
         bound, extra = evaluate(sites, posterior)
         shift, growth = posterior.mean - mean, posterior.covariance - covariance
         gain = bound - start.bound - (0.0 if lift is None else jnp.sum(lift * growth) / 2)
-        promised = jnp.sum(mean_slope * shift) - jnp.sum(curvature * growth) / 2
-        excess = jnp.max(jnp.abs(vecmat(shift, basis.factor.upper)).max(-1) / radius)
+        change = target - start.sites
+        promised = jnp.sum(change.slope_at(mean) * shift) - jnp.sum(change.matrix * growth) / 2
+        excess = jnp.max(_largest_move(basis, shift) / _trust_radius(basis))
         rises = (gain >= _SUFFICIENT_GAIN * promised - tolerance) | (jnp.abs(promised) < tolerance)
         is_safe = jnp.isfinite(bound) & rises & (excess <= 1)
         shrink = jnp.where(excess > 2, jnp.maximum(1 / excess, 1e-3), 0.5)
@@ -78,7 +108,7 @@ def guarded_step(
 
     no = jnp.array(False)
     trial, rate, is_safe, is_far, _ = lax.while_loop(
-        keep_looking, attempt, (start, rate, no, no, 0)
+        keep_looking, attempt, (start, rate, no | is_known_safe, no, 0)
     )
     end = jax.tree.map(lambda new, old: jnp.where(is_safe, new, old), trial, start)
     return GuardedStep(end, jnp.where(is_safe, rate, 0.0), is_far)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from dualgp.arrays import ArrayLike, as_float, require
 from dualgp.compilation import compiled
 from dualgp.dataset import Dataset
-from dualgp.guard import Trial, guarded_step
+from dualgp.guard import Trial, guarded_step, is_gentle
 from dualgp.linalg import matvec, outer, symmetrise
 from dualgp.losses import Loss, check_sign, recognise
 from dualgp.objectives import check_model_and_data, require_family
@@ -165,10 +165,13 @@ def update_sites(
             return term.bound(design, posterior), None
 
     if loss.term is not None and basis.hyper.model.likelihood.conjugate:
-        stepped, taken, is_far = sites.towards(target, rate), rate, jnp.array(False)
+        taken, is_far = rate, jnp.array(False)
     else:
-        step = guarded_step(basis, Trial(sites, posterior, bound), target, rate, evaluate, lift)
-        stepped, taken, is_far = step.end.sites, step.rate, step.is_far
+        start = Trial(sites, posterior, bound)
+        is_safe = loss.term is not None and is_gentle(basis, start, target, rate)
+        step = guarded_step(basis, start, target, rate, evaluate, lift, is_safe)
+        taken, is_far = step.rate, step.is_far
+    stepped = sites.towards(target, taken)
     return SiteUpdate(
         sites=stepped,
         gradient=jax.tree.map(lambda slope: -loss.scale * slope, gradient),

@@ -57,6 +57,13 @@ class Sites(eqx.Module):
     def __add__(self, other: "Sites") -> "Sites":
         return jax.tree.map(jnp.add, self, other)
 
+    def __sub__(self, other: "Sites") -> "Sites":
+        return jax.tree.map(jnp.subtract, self, other)
+
+    def slope_at(self, point: Float[Array, "L M"]) -> Float[Array, "L M"]:
+        """The gradient of the factor's logarithm."""
+        return self.vector - matvec(self.matrix, point)
+
     def towards(self, target: "Sites", rate: Float[Array, ""]) -> "Sites":
         """The convex combination that is a natural-gradient step of size `rate`."""
         return jax.tree.map(lambda old, new: (1 - rate) * old + rate * new, self, target)

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from dualgp.guard import Trial, guarded_step
-from dualgp.linalg import matvec
+from dualgp.linalg import matmul, vecmat
 from dualgp.objectives import conjugate_sites
 from dualgp.one_pass import Pass, one_pass
 from dualgp.posterior import Design, Posterior
@@ -102,11 +102,10 @@ def ascend(
 
 def gap(sites: Sites, target: Sites, posterior: Posterior) -> Float[Array, "L M M+1"]:
     """The step to `target`, scaled so that its squared norm is a KL divergence to second order."""
-    curvature = target.matrix - sites.matrix
-    slope = target.vector - sites.vector - matvec(curvature, posterior.mean)
-    root = posterior.root
-    parts = [matvec(root, slope)[..., None] / jnp.sqrt(2.0), root @ curvature @ root.mT / 2]
-    return jnp.concatenate(parts, axis=-1)
+    change, factor = target - sites, posterior.factor
+    slope = vecmat(change.slope_at(posterior.mean), factor)
+    curvature = matmul(posterior.root, matmul(change.matrix, factor))
+    return jnp.concatenate([slope[..., None] / 2**0.5, curvature / 2], axis=-1)
 
 
 def relaxed_rate(rate: Array, old_gap: Array, new_gap: Array) -> Float[Array, ""]:

@@ -37,7 +37,8 @@ def squared_exponential(
     variance: Float[ArrayLike, ""],
 ) -> Float[Array, "M N"]:
     """`variance · exp(-r²/2)`. Its own rule gets the variance's derivative with no extra pass."""
-    return jnp.exp(-0.5 * squared_distance(X1, X2, precision)) * variance
+    # Inside the exponential, because XLA would give a factor outside it a pass of its own.
+    return jnp.exp(jnp.log(variance) - 0.5 * squared_distance(X1, X2, precision))
 
 
 def centred(
