@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from dualgp.arrays import ArrayLike, as_float, require
 from dualgp.compilation import compiled
@@ -44,13 +44,16 @@ class StepInfo(eqx.Module):
 
 
 class SiteUpdate(eqx.Module):
-    """New sites, and the loss's gradient in the hyperparameters at the old ones."""
+    """New sites, and the loss's gradient in the hyperparameters at the old ones.
+
+    `lag` is the mean relative growth of `q`'s precision that a full step would bring: about zero
+    once the sites have caught up with the data, and infinite if the trust region cut the step.
+    """
 
     sites: Sites
     gradient: Any
     info: StepInfo
-    is_far: Bool[Array, ""]
-    precision_growth: Float[Array, ""]
+    lag: Float[Array, ""]
 
 
 def partition_variational(q: Any) -> tuple[Any, Any]:
@@ -171,14 +174,12 @@ def update_sites(
         is_safe = loss.term is not None and is_gentle(basis, start, target, rate)
         step = guarded_step(basis, start, target, rate, evaluate, lift, is_safe)
         taken, is_far = step.rate, step.is_far
-    stepped = sites.towards(target, taken)
+    growth = jnp.vdot(posterior.covariance, target.matrix - sites.matrix)
     return SiteUpdate(
-        sites=stepped,
+        sites=sites.towards(target, taken),
         gradient=jax.tree.map(lambda slope: -loss.scale * slope, gradient),
         info=StepInfo(-loss.scale * bound, taken, taken < rate, num_floored),
-        is_far=is_far,
-        precision_growth=jnp.vdot(posterior.covariance, stepped.matrix - sites.matrix)
-        / sites.vector.size,
+        lag=jnp.where(is_far, jnp.inf, growth / sites.vector.size),
     )
 
 

@@ -92,6 +92,8 @@ def _sum_chunk(
     moments = Moments(
         point.posterior.mean_at(projection), non_negative(variance), projection.residual
     )
+    if point.basis.is_delicate:
+        moments = point.posterior.marginals(projection)
     values, pull_terms = eqx.filter_vjp(
         lambda hyper, moments: term(hyper.model.likelihood, rows, moments), hyper, moments
     )

@@ -73,7 +73,14 @@ class Basis(eqx.Module):
 
     def project(self, rows: Rows) -> Projection:
         cross, mean, variance = self.hyper.prior_at(rows)
-        return Projection(cross, lower_matmul(self.factor.inverse, cross), mean, variance)
+        factor = self.factor
+        whitened = factor.solve(cross) if self.is_delicate else lower_matmul(factor.inverse, cross)
+        return Projection(cross, whitened, mean, variance)
+
+    @property
+    def is_delicate(self) -> bool:
+        """Whether a product with `L⁻¹`, which errs by `ε / √jitter`, could rival the jitter."""
+        return self.hyper.model.prior.jitter < 1e-9
 
 
 class Design:

@@ -52,7 +52,10 @@ class Sites(eqx.Module):
     def log_normaliser(self) -> Float[Array, ""]:
         """The log of the factor's expectation under the prior."""
         posterior = self.posterior()
-        return (jnp.sum(self.vector * posterior.mean) + posterior.logdet()) / 2
+        mean = posterior.mean
+        # Equal to vector'mean, but stationary in the mean, whose rounding error then drops out.
+        peak = jnp.sum(mean * (self.vector + self.slope_at(mean) - mean))
+        return (peak + posterior.logdet()) / 2
 
     def __add__(self, other: "Sites") -> "Sites":
         return jax.tree.map(jnp.add, self, other)

@@ -76,7 +76,8 @@ def _units(q: AbstractVariationalFamily, mask: Any) -> Any:
     size, num_columns = hyper.Z.shape
     spread = jnp.std(hyper.Z, axis=0)
     spread = jnp.where(spread > 1e-14 * jnp.abs(hyper.Z).max(0), spread, 1.0)
-    spacing = spread * min(1.0, 3.5 * size ** (-1 / num_columns))
+    # Between the spacing, which suits fine adjustments, and the spread, which a poor start needs.
+    stride = spread * min(1.0, 3.5 * size ** (-1 / num_columns)) ** 0.5
     stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
 
     def fill(tree: Any, unit: Array) -> Any:
@@ -98,5 +99,5 @@ def _units(q: AbstractVariationalFamily, mask: Any) -> Any:
     return eqx.tree_at(
         lambda q: (q.inducing_inputs, q.model.prior.mean_function),
         fill(params, jnp.ones(())),
-        (fill(params.inducing_inputs, spacing), by_mean if is_tuple else by_mean[0]),
+        (fill(params.inducing_inputs, stride), by_mean if is_tuple else by_mean[0]),
     )

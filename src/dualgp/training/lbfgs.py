@@ -59,7 +59,7 @@ class LBFGSStep(AbstractStep):
     num_rows: int = eqx.field(static=True)
 
     def initial_state(self) -> LBFGSState:
-        params, _ = ravel_pytree(self.coordinates.initial())
+        params = _flatten(self.coordinates.initial())
         hyper = self.coordinates.start.hyperparameters()
         zeros, infinite = jnp.zeros_like(params), jnp.array(jnp.inf)
         warm_start = self.solver.cold_start(self.num_rows, hyper.num_latents)
@@ -127,7 +127,7 @@ class LBFGSStep(AbstractStep):
         solution = self.solver.solve(design, warm_start, accuracy, max_steps)
         descent = jax.tree.map(lambda x: -self.scale * x, (solution.bound, solution.gradient))
         loss, gradient = self.coordinates.with_priors(tree, *descent)
-        flat, _ = ravel_pytree(gradient)
+        flat = _flatten(gradient)
         return Point(params, loss, flat, solution.sites, solution.warm_start, solution.remaining)
 
     def _turn(self, state: LBFGSState, new: Point, is_first: Array) -> tuple[Array, Array, Any]:
@@ -145,6 +145,10 @@ class LBFGSStep(AbstractStep):
         direction = jnp.nan_to_num(jnp.where(is_downhill, direction, steepest))
         memory = memory._replace(params=new.params, updates=new.gradient)
         return direction, jnp.minimum(1.0, _LARGEST_MOVE / jnp.abs(direction).max()), memory
+
+
+def _flatten(tree: Any) -> Array:
+    return ravel_pytree(tree)[0].astype(float)  # An empty tree would give float32.
 
 
 def _backtrack(state: LBFGSState, trial: Point) -> Array:

@@ -161,14 +161,12 @@ class NaturalGradientStep(AbstractStep):
         rate = self.rate_at(state.iteration)
         update = update_sites(family, basis, state.sites, batch, self.loss, rate, self.beta_floor)
         loss, gradient = coordinates.with_priors(state.params, update.info.loss, update.gradient)
-        # The gradient was taken before the sites moved. While they are still leaping towards the
-        # data it is huge and says little, and would swamp an adaptive optimiser's memory.
-        is_stale = update.is_far | ((state.iteration == 0) & (update.precision_growth > 1))
-        params, optimiser = jax.tree.map(
-            lambda old, new: jnp.where(is_stale, old, new),
-            (state.params, state.optimiser),
-            self.optimiser.step(state.params, state.optimiser, gradient),
-        )
+        # While the sites lag far behind the data the gradient is huge and says little. At full
+        # strength it would fill an adaptive optimiser's memory, and slow every later step.
+        sites_move = callable(self.natgrad_lr) or rate > 0
+        trust = jnp.where(sites_move, jnp.maximum(1.0, 2 * update.lag) ** -2, 1.0)
+        gradient = jax.tree.map(lambda part: trust * part, gradient)
+        params, optimiser = self.optimiser.step(state.params, state.optimiser, gradient)
         moved = coordinates.hyperparameters(params).factorise()
         sites = family.transport.carry(update.sites, basis, moved)
         state = NaturalGradientState(state.iteration + 1, params, optimiser, moved.factor, sites)

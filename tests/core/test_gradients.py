@@ -1,0 +1,125 @@
+"""The closed-form gradients, against autodiff through a dense implementation."""
+
+import dense
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import paramax
+import pytest
+from dense import Dual, Moment, Whitened, gap, step, steps
+
+import dualgp as gp
+from dualgp import linalg, posterior
+from dualgp.objectives import collapsed_elbo, dual_elbo, elbo, tight_elbo
+
+RNG = np.random.default_rng(0)
+X, Z, F = RNG.normal(size=(40, 2)), RNG.normal(size=(7, 2)), RNG.normal(size=(40, 3))
+WEIGHTS = RNG.uniform(0.0, 2.0, 40)
+PROBLEMS = {
+    "gaussian": (gp.likelihoods.Gaussian(0.6), F[:, 0]),
+    "poisson": (gp.likelihoods.Poisson(), RNG.poisson(2.0, 40)),
+    "student": (gp.likelihoods.StudentT(4.0, 0.3), F[:, 0] ** 3),
+    "softmax": (gp.likelihoods.Softmax(3), F.argmax(1)),
+    "uneven": (gp.likelihoods.HeteroscedasticGaussian(), F[:, 0]),
+}
+
+
+def problem(family, name, **extras):
+    likelihood, y = PROBLEMS[name]
+    kernel = gp.kernels.Matern52([0.8, 1.3], 1.4)
+    prior = gp.gps.Prior(kernel, gp.mean_functions.Constant(0.3), jitter=1e-3)
+    return family(prior * likelihood, Z), gp.Dataset(X, y, weights=WEIGHTS, **extras)
+
+
+def hyper(q):
+    return q.model, q.inducing_inputs
+
+
+def training_gradient(q, data, objective=None):
+    """What a step of `fit_natgrads` descends, once other steps have made `q(u)` general."""
+
+    def advance(q, natgrad_lr, step_size):
+        natural = gp.training.NaturalGradientStep(
+            q, data, objective=objective, optim=optax.sgd(step_size), natgrad_lr=natgrad_lr
+        )
+        state, info = natural(natural.init(), data)
+        return natural.model(state), info
+
+    q, _ = advance(q, 0.1, 0.0)
+    moved, info = advance(q, 0.0, 1.0)
+    return q, info, jax.tree.map(np.subtract, hyper(moved), hyper(q))
+
+
+@eqx.filter_jit
+def dense_gradient(q, data, tight=False):
+    at = paramax.unwrap(q.inducing_inputs)
+    value, gradient = eqx.filter_value_and_grad(dense.bound)(q, data, tight, at)
+    return value, hyper(gradient)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *[(Dual, name) for name in ("student", "softmax", "uneven")],
+        *[(Moment, "softmax"), (Moment, "gaussian"), (Whitened, "uneven")],
+    ],
+)
+def test_training_descends_the_true_gradient(family, name):
+    q, data = problem(family, name)
+    q, info, gradient = training_gradient(q, data)
+    value, expected = dense_gradient(q, data)
+    assert -info.loss == pytest.approx(float(value), abs=1e-10)
+    assert gap(gradient, expected) < 1e-10
+    assert (info.num_floored > 0) == (name == "student")
+
+
+def test_the_tight_bound_in_chunks_and_panels(monkeypatch):
+    monkeypatch.setattr(posterior, "chunk_size", lambda *_: 15)
+    monkeypatch.setattr(linalg, "_SMALLEST_PANEL", 2)
+    q, data = problem(Dual, "gaussian", offset=F[:, 1], n_total=50)
+    q, info, gradient = training_gradient(q, data, lambda q, data: -tight_elbo(q, data))
+    value, expected = dense_gradient(q, data, tight=True)
+    assert -info.loss == pytest.approx(float(value), abs=1e-10)
+    assert gap(gradient, expected) < 1e-10
+
+
+def test_an_unrecognised_objective_gets_the_same_gradient():
+    q, data = problem(Dual, "poisson")
+    q, info, gradient = training_gradient(q, data, lambda q, data: 1 - dual_elbo(q, data))
+    value, expected = dense_gradient(q, data)
+    assert 1 - info.loss == pytest.approx(float(value), abs=1e-10)
+    assert gap(gradient, expected) < 1e-9
+
+
+@pytest.mark.parametrize("family", [Dual, Moment])
+def test_the_objectives_have_first_and_second_derivatives(family):
+    q, data = problem(family, "poisson")
+    q = steps(q, data, 0.3, 1)
+
+    def derivatives(bound):
+        def at(raw):
+            return bound(eqx.tree_at(lambda q: q.model.prior.kernel.lengthscale.raw, q, raw), data)
+
+        gradient = eqx.filter_grad(bound)(q, data)
+        return hyper(gradient), jax.hessian(at)(q.model.prior.kernel.lengthscale.raw)
+
+    assert gap(*(jax.jit(derivatives, static_argnums=0)(f) for f in (elbo, dense.bound))) < 1e-9
+
+
+def test_the_collapsed_gradient_is_the_elbos_at_the_optimum():
+    q, data = problem(Dual, "gaussian")
+    _, expected = dense_gradient(step(q, data, 1.0)[0], data)
+    assert gap(hyper(eqx.filter_jit(eqx.filter_grad(collapsed_elbo))(q, data)), expected) < 1e-10
+
+
+def test_a_weighted_kl_gets_its_own_optimum():
+    """A quarter of the KL has the optimum of data that counts four times."""
+    q, data = problem(Dual, "gaussian")
+    tempered = steps(q, data, 1.0, 100, objective=quarter_kl)
+    expected, _ = step(q, gp.Dataset(X, data.y, weights=4 * WEIGHTS), 1.0)
+    assert gap(tempered.moments(), expected.moments()) < 1e-8
+
+
+def quarter_kl(q, data):
+    return -elbo(q, data) - 0.75 * q.prior_kl()

@@ -1,0 +1,98 @@
+"""Awkward scales, placements and conditioning, all with default settings."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from dense import Dual, Moment, Whitened, gap, log_normal, step
+from sine_problem import GRID, X, Y, Z, build, rbf
+
+import dualgp as gp
+from dualgp.objectives import collapsed_elbo, elbo
+
+DATA = gp.Dataset(X, Y)
+
+
+def train(x=X, y=Y, Z=Z, lengthscale=1.0, units=1.0, mean=0.0, **options):
+    kernel, likelihood = gp.kernels.RBF(lengthscale, units**2), gp.likelihoods.Gaussian(units)
+    q = build(likelihood, kernel=kernel, Z=Z, mean_function=gp.mean_functions.Constant(mean))
+    fit = options.pop("fit", gp.fit_natgrads)
+    return fit(model=q, train_data=gp.Dataset(x, y), verbose=False, **options)
+
+
+@pytest.mark.parametrize("optim", [None, optax.adam(0.01)], ids=["default", "adam"])
+@pytest.mark.parametrize(
+    "start", [{"Z": Z / 3}, {"x": X / 30, "Z": Z / 30, "lengthscale": 1 / 30}], ids=["Z", "x"]
+)
+def test_moving_inducing_inputs_cause_no_spikes(start, optim):
+    _, history = train(optim=optim, **start)
+    assert history[-1] < train(optim=optim)[1][-1] + 5
+    assert np.diff(history).max() < 10
+
+
+@pytest.mark.parametrize("units", [1e6, 1e-6])
+def test_a_change_of_units_changes_nothing(units):
+    # Short, because Adam magnifies rounding errors wherever Z has next to no gradient.
+    q, history = train(num_iters=40)
+    scaled, scaled_history = train(y=units * Y, units=units, num_iters=40)
+    np.testing.assert_allclose(scaled_history - 500 * np.log(units), history, rtol=0, atol=1e-5)
+    mean, variance = scaled.marginals(GRID)
+    assert gap((mean / units, variance / units**2), q.marginals(GRID)) < 1e-6
+
+
+def test_a_shifted_mean_gives_the_same_fit():
+    q, shifted = train(num_iters=100)[0], train(y=Y + 100, mean=100.0, num_iters=100)[0]
+    mean, variance = shifted.marginals(GRID)
+    assert gap((mean - 100, variance), q.marginals(GRID)) < 1e-6
+
+
+@pytest.mark.parametrize("columns", [1, 8])
+def test_timestamps_lose_nothing(columns):
+    def predict(origin):
+        def at(x):
+            return origin + np.outer(x, np.ones(columns))
+
+        q = build(kernel=gp.kernels.RBF(0.7 * columns**0.5), Z=at(Z))
+        return step(q, gp.Dataset(at(X), Y), 1.0)[0].marginals(at(GRID))
+
+    assert gap(predict(1.7e9), predict(0.0)) < 1e-5
+
+
+@pytest.mark.parametrize("family", [Dual, Moment, Whitened])
+def test_tiny_noise_and_jitter_give_the_exact_marginal_likelihood(family):
+    x = X[::10]
+    y = np.sin(2 * x) + 1e-4 * np.random.default_rng(0).normal(size=50)
+    q, data = build(gp.likelihoods.Gaussian(1e-4), family, Z=x, jitter=1e-12), gp.Dataset(x, y)
+    # The jitter itself costs up to N jitter / (2 noise²) = 0.0025.
+    exact = pytest.approx(log_normal(y, rbf(x, x) + 1e-8 * np.eye(50)), abs=0.01)
+    assert collapsed_elbo(q, data) == exact
+    assert elbo(step(q, data, 1.0)[0], data) == exact
+
+
+@pytest.mark.parametrize("lengthscale", [1e-3, 0.7, 100.0])
+def test_repeated_inducing_inputs_are_the_distinct_ones(lengthscale):
+    def solve(Z, jitter):
+        q = step(build(kernel=gp.kernels.RBF(lengthscale), Z=Z, jitter=jitter), DATA, 1.0)[0]
+        return q.marginals(GRID), elbo(q, DATA) / 500
+
+    # Two copies average their jitter away, down to half.
+    assert gap(solve(np.tile(Z[::2], 2), 1e-6), solve(Z[::2], 5e-7)) < 1e-6
+    _, history = train(Z=np.tile(Z[::2], 2), lengthscale=lengthscale, num_iters=50)
+    assert history[-1] < history[0]
+
+
+def test_plain_adam_and_the_collapsed_bound_reach_the_same_optimum():
+    best = train(fit=gp.fit_lbfgs)[1][-1]
+    assert train()[1][-1] == pytest.approx(best, abs=1.0)
+    q, history = train(fit=gp.fit, objective=lambda q, data: -collapsed_elbo(q, data))
+    assert history[-1] == pytest.approx(best, abs=0.5)
+    assert -elbo(q, DATA) == pytest.approx(best, abs=0.5)
+    q, _ = gp.fit(model=build(family=Moment), train_data=DATA, num_iters=3000, verbose=False)
+    assert type(q) is Moment
+    assert -elbo(q, DATA) == pytest.approx(best, abs=25)
+
+
+def test_a_batch_smaller_than_the_inducing_set_learns_and_repeats():
+    first, second = (train(batch_size=10, key=jax.random.key(3))[0] for _ in range(2))
+    assert gap(first, second) == 0
+    assert np.abs(first.marginals(X)[0] - np.sin(2 * X)).mean() < 0.06
