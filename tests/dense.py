@@ -71,7 +71,9 @@ def bound(q, data, tight=False, sites_at=None):
 def log_normal(residual, covariance):
     lower = np.linalg.cholesky(covariance)
     whitened = np.linalg.solve(lower, residual)
-    return -(whitened @ whitened + len(lower) * np.log(2 * np.pi)) / 2 - np.log(np.diag(lower)).sum()
+    return (
+        -(whitened @ whitened + len(lower) * np.log(2 * np.pi)) / 2 - np.log(np.diag(lower)).sum()
+    )
 
 
 def step(q, data, rate, objective=None, **options):

@@ -36,7 +36,7 @@ def as_float(name: str, value: ArrayLike) -> Any:
     """`value` in float64: a NumPy array if it is concrete, and a JAX one if it is traced."""
     try:
         if isinstance(value, np.ma.MaskedArray):
-            return value.astype(np.float64).filled(np.nan)
+            return np.ma.filled(value.astype(np.float64), np.nan)
         array = np.asarray(value)
         if array.dtype.kind in "cmMSU":
             raise TypeError(f"its dtype is {array.dtype}")

@@ -47,7 +47,7 @@ class Cavity(eqx.Module):
     def log_tilted(self, likelihood: Any, rows: Rows, mean: Array) -> Float[Array, " N"]:
         variance = jnp.maximum(self.variance + self.residual, 0.0)
 
-        def at_row(y: Array, mean: Array, variance: Array, power: Array) -> Array:
+        def at_row(y: Any, mean: Array, variance: Array, power: Array) -> Array:
             return likelihood.log_tilted(y[None], mean[None], variance[None], power)[0]
 
         return jax.vmap(at_row)(rows.y, mean, variance, self.power)
@@ -80,7 +80,7 @@ def matched_sites(
 
 def sweep(
     design: Design, posterior: Posterior, row_sites: RowSites, power: Any, is_restricted: Any
-) -> tuple[RowSites, Sites, Bool[Array, ""]]:
+) -> tuple[tuple[RowSites, Sites], Bool[Array, ""]]:
     """Every row's undamped new site, their tie, and whether all the cavities were proper."""
 
     def visit(rows: Rows, projection: Projection) -> tuple:
@@ -91,7 +91,7 @@ def sweep(
         return (proposed.tie(rows, projection), jnp.sum(~(cavity.kept > 0))), proposed
 
     (tied, num_improper), proposed = design.sum(visit, row_sites)
-    return proposed, tied, num_improper == 0
+    return (proposed, tied), num_improper == 0
 
 
 class _Search(eqx.Module):
@@ -146,10 +146,10 @@ class EPSolver(AbstractSolver):
             mix = lambda old, new: old + search.rate * (new - old)  # noqa: E731
             row_sites, sites = trial = jax.tree.map(mix, search.current, search.proposed)
             posterior = sites.posterior()
-            *proposed, is_proper = sweep(design, posterior, row_sites, self.power, is_restricted)
+            proposed, is_proper = sweep(design, posterior, row_sites, self.power, is_restricted)
             new_gap = gap(sites, proposed[1], posterior)
             rate = jnp.where(search.count == 0, 1.0, relaxed_rate(search.rate, search.gap, new_gap))
-            moved = _Search(trial, tuple(proposed), new_gap, rate, search.count + 1)
+            moved = _Search(trial, proposed, new_gap, rate, search.count + 1)
             stayed = _Search(
                 search.current, search.proposed, search.gap, search.rate / 2, moved.count
             )

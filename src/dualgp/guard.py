@@ -37,9 +37,7 @@ class GuardedStep(eqx.Module):
     is_far: Bool[Array, ""]
 
 
-def is_gentle(
-    basis: Basis, start: Trial, target: Sites, rate: Float[Array, ""]
-) -> Bool[Array, ""]:
+def is_gentle(basis: Basis, start: Trial, target: Sites, rate: Float[Array, ""]) -> Bool[Array, ""]:
     """Whether a step is plainly safe, judged in O(M²) with no factorisation and no rows.
 
     With `β ≥ 0` the precision keeps at least `1 - rate` of itself, which bounds the mean's move.

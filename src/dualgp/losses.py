@@ -48,7 +48,7 @@ def recognise(objective: Any, q: AbstractVariationalFamily, data: Dataset) -> Lo
         raise TypeError(f"objective must be a function (q, data) -> loss, but got {objective!r}.")
     shapes = eqx.filter_eval_shape(lambda q, data: (paramax.unwrap(q), data), q, data)
     traced = _trace(objective, *shapes)
-    if [var.aval.shape for var in traced.outvars] != [()]:
+    if [getattr(var.aval, "shape", None) for var in traced.outvars] != [()]:
         raise TypeError(f"objective must return one scalar, but returned {traced.outvars}.")
     is_collapsed, scale = _calls(traced, collapsed_bound.__name__), _scale_of_first_call(traced)
     if scale is not None:

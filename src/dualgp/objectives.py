@@ -36,7 +36,7 @@ def tight_elbo(q: Any, data: Any) -> Float[Array, ""]:
 
 
 def collapsed_elbo(q: Any, data: Any) -> Float[Array, ""]:
-    """Titsias's (2009) bound for Gaussian noise: the ELBO at the best `q(u)`, whatever `q` holds."""
+    """Titsias's (2009) bound for Gaussian noise: the ELBO at the best `q(u)`, not at `q`'s."""
     check_model_and_data(q, data)
     require_gaussian("collapsed_elbo", q.model.likelihood)
     require_full_data("collapsed_elbo", data)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -150,7 +151,7 @@ def rewrap(tree: Tree) -> Tree:
             value = getattr(node, field.name)
             if "wrap" in field.metadata and not is_wrapper(value):
                 wrapped = field.metadata["wrap"](value)
-                node = eqx.tree_at(lambda n, name=field.name: getattr(n, name), node, wrapped)
+                node = eqx.tree_at(operator.attrgetter(field.name), node, wrapped)
         return jax.tree.map(visit, node, is_leaf=lambda n: n is not node and is_module(n))
 
     def is_module(node: Any) -> bool:

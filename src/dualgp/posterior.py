@@ -133,7 +133,9 @@ class Posterior(eqx.Module):
 
     def kl(self) -> Float[Array, ""]:
         """The divergence from the prior."""
-        return (jnp.sum(self.factor**2) + jnp.sum(self.mean**2) - self.mean.size - self.logdet()) / 2
+        return (
+            jnp.sum(self.factor**2) + jnp.sum(self.mean**2) - self.mean.size - self.logdet()
+        ) / 2
 
     def spread(self, projection: Projection) -> Float[Array, "L M N"]:
         """A root of the covariance that uncertainty in `v` gives to `f`."""

@@ -60,7 +60,7 @@ class AbstractVariationalFamily(eqx.Module):
         return _condition(self)(X)
 
     def predict_y(self, X: ArrayLike, *, offset: ArrayLike = None, **options: Any) -> Any:
-        """The distribution of new observations. `options`, such as `trials`, go to the likelihood."""
+        """The distribution of new observations. `options`, like `trials`, go to the likelihood."""
         return _condition(self).predict_y(X, offset=offset, **options)
 
     def sample_functions(

@@ -69,7 +69,8 @@ def read(path: Any, identity: str, like: Any) -> Any:
             "settings. To resume, repeat the original call, with the original untrained model; "
             "num_iters, the total, may grow. To start afresh, give another path."
         )
-    return structure.unflatten(_restore(arrays[str(i)], leaf) for i, leaf in enumerate(leaves))
+    restored = [_restore(arrays[str(index)], leaf) for index, leaf in enumerate(leaves)]
+    return jax.tree.unflatten(structure, restored)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -82,7 +83,7 @@ def _without_key_type(leaf: Any) -> Any:
 
 def _restore(array: np.ndarray, like: Any) -> Any:
     if _is_key(like):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+        return jax.random.wrap_key_data(jax.device_put(array), impl=jax.random.key_impl(like))
     if isinstance(like, jax.Array):
         return jax.device_put(array)
     return array if isinstance(like, np.ndarray) else array.item()

@@ -7,7 +7,7 @@ are ordinary arguments.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -32,12 +32,13 @@ class Program(eqx.Module):
     def __init__(self, function: Callable, *examples: Any):
         # A fresh lambda, because JAX would otherwise answer from its cache of earlier traces.
         closed, output = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
-        numbers, inputs = [], []
+        numbers: list = []
+        inputs: list = []
 
         def as_input(atom: Any) -> Any:
             if not isinstance(atom, Literal):
                 return atom
-            numbers.append(np.asarray(atom.val, atom.aval.dtype))
+            numbers.append(np.asarray(atom.val, cast(Any, atom.aval).dtype))
             inputs.append(Var(atom.aval))
             return inputs[-1]
 
