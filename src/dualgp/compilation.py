@@ -11,8 +11,19 @@ import equinox as eqx
 import jax
 from threadpoolctl import ThreadpoolController
 
+from dualgp.arrays import is_staging
+
+# Together these compile a training loop in 60% of the time, and run it in 85%.
+_XLA_OPTIONS = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
+_LARGE_FACTOR = 160  # Below this size, threads in LAPACK cost less than two host callbacks.
+
 _lock = threading.Lock()
-_limiters: list[Any] = []
+_holders: set[Any] = set()
+_limit = contextlib.ExitStack()
 
 
 @functools.cache
@@ -24,23 +35,68 @@ def _blas() -> ThreadpoolController:
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Keep OpenBLAS's workers, which spin after every factorisation, off the cores XLA needs."""
-    # One stack for all threads: whichever leaves last restores the first one's setting.
-    with _lock:
-        _limiters.append(_blas().limit(limits=1))
+    holder = object()
+    _hold_limit(holder, True)
     try:
         yield
     finally:
-        with _lock:
-            _limiters.pop().restore_original_limits()
+        _hold_limit(holder, False)
+
+
+def _hold_limit(holder: Any, is_held: bool) -> None:
+    """The limit lasts while anything holds it. Holding or letting go twice changes nothing."""
+    with _lock:
+        if is_held and not _holders:
+            _limit.enter_context(_blas().limit(limits=1))
+        (_holders.add if is_held else _holders.discard)(holder)
+        if not _holders:
+            _limit.close()
+
+
+def with_one_blas_thread(function: Callable, size: int, *args: Any) -> Any:
+    """`function(*args)`, which factorises matrices of this `size`, limited under a user's `jit`.
+
+    There the code runs long after this call returns, so it has to set and lift the limit itself.
+    """
+    if size < _LARGE_FACTOR or not is_staging() or jax.default_backend() != "cpu":
+        return function(*args)
+
+    def once_ready(tree: Any, is_held: bool) -> None:
+        # A callback runs as soon as its arguments exist, so it takes an entry of every array.
+        arrays = filter(eqx.is_inexact_array, jax.tree.leaves(tree))
+        token = sum(array.ravel()[:1].sum() for array in arrays)
+        jax.debug.callback(lambda _: _hold_limit("compiled code", is_held), token)
+
+    once_ready(args, True)
+    result = function(*args)
+    once_ready(result, False)
+    return result
+
+
+@functools.cache
+def _xla_options() -> dict[str, Any]:
+    """Those that this XLA knows: it drops options from one release to the next."""
+
+    def is_known(name: str) -> bool:
+        try:
+            jax.jit(lambda: None, compiler_options={name: _XLA_OPTIONS[name]}).lower().compile()
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    return {name: value for name, value in _XLA_OPTIONS.items() if is_known(name)}
 
 
 def compiled(function: Callable) -> Callable:
-    """`eqx.filter_jit`, run to completion under `one_blas_thread`."""
-    jitted = eqx.filter_jit(function)
+    """`eqx.filter_jit`, tuned for the CPU and run to completion under `one_blas_thread`."""
+    nested = eqx.filter_jit(function)  # Only the outermost jit may have options.
+    outermost = functools.cache(lambda: eqx.filter_jit(function, compiler_options=_xla_options()))
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
+        if is_staging():
+            return nested(*args, **kwargs)
         with one_blas_thread():
-            return jax.block_until_ready(jitted(*args, **kwargs))
+            return jax.block_until_ready(outermost()(*args, **kwargs))
 
     return run

@@ -108,7 +108,7 @@ class EPSolver(AbstractSolver):
     """Damped parallel sweeps. One that leaves `q` or a cavity improper is retried at half the rate.
 
     Likelihoods that are not log-concave may have no fixed point with proper cavities. If the
-    sweeps stall, site precisions are kept non-negative from then on, which makes every cavity proper.
+    sweeps stall, site precisions are kept non-negative from then on, so every cavity is proper.
     """
 
     power: Any

@@ -10,7 +10,7 @@ import paramax
 from jaxtyping import Array, Float
 
 from dualgp.arrays import ArrayLike, as_float, require
-from dualgp.compilation import compiled
+from dualgp.compilation import compiled, with_one_blas_thread
 from dualgp.dataset import Dataset
 from dualgp.guard import Trial, guarded_step, is_gentle
 from dualgp.linalg import matvec, outer, symmetrise
@@ -92,7 +92,8 @@ def natural_gradient_step(
     q = eqx.combine(variational, hyper)
     check_model_and_data(q, data)
     loss = natural_loss(objective, q, data)
-    q, info = _step(q, data, loss, as_rate(natgrad_lr), as_floor(beta_floor, q))
+    arguments = q, data, loss, as_rate(natgrad_lr), as_floor(beta_floor, q)
+    q, info = with_one_blas_thread(_step, q.num_inducing, *arguments)
     return partition_variational(q)[0], info if return_info else info.loss
 
 

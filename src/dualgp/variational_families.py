@@ -91,6 +91,10 @@ class AbstractVariationalFamily(eqx.Module):
             )
         self.model.check_observations(data)
 
+    @property
+    def num_inducing(self) -> int:
+        return len(jax.tree.leaves(self.inducing_inputs)[0])
+
     def hyperparameters(self) -> Hyperparameters:
         return Hyperparameters(*paramax.unwrap((self.model, self.inducing_inputs)))
 
@@ -145,8 +149,7 @@ class AbstractVariationalFamily(eqx.Module):
             setattr(self, name, _with_shape(name, value, shape))
 
     def _zeros(self) -> tuple[np.ndarray, np.ndarray]:
-        size = jax.tree.leaves(self.inducing_inputs)[0].shape[0]
-        count = self.model.likelihood.num_latents
+        size, count = self.num_inducing, self.model.likelihood.num_latents
         return np.zeros((count, size)), np.zeros((count, size, size))
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from dualgp.compilation import compiled
 from dualgp.mean_functions import Linear
 from dualgp.parameters import PositiveReal, inverse_softplus, log_prior, trainable_mask
 from dualgp.posterior import Hyperparameters
@@ -70,7 +71,7 @@ def _map_positive(function: Any, params: Any) -> Any:
     )
 
 
-@eqx.filter_jit
+@compiled
 def _units(q: AbstractVariationalFamily, mask: Any) -> Any:
     hyper = q.hyperparameters()
     size, num_columns = hyper.Z.shape

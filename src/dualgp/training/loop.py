@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from dualgp.arrays import is_traced
-from dualgp.compilation import compiled, one_blas_thread
+from dualgp.compilation import compiled, one_blas_thread, with_one_blas_thread
 from dualgp.natural_gradients import StepInfo, require_rates
 from dualgp.training.batches import AbstractBatches, AbstractSource, Resident
 from dualgp.training.devices import AbstractDevices
@@ -64,7 +64,8 @@ def train(
         if is_traced((state, source.identity)):
             if monitor.is_active or not isinstance(source, Resident) or num_iters is None:
                 raise ValueError(NEEDS_THE_HOST)
-            return _train_traced(step, state, source.batches, num_iters)
+            arguments = step, state, source.batches, num_iters
+            return with_one_blas_thread(_train_traced, step.start().num_inducing, *arguments)
         run = monitor.start(step, source, Run(state, [_empty_info(np, 0)], best_state=state))
         if num_iters is not None and run.iteration > num_iters:
             raise ValueError(

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array
 
 from dualgp.arrays import ArrayLike
-from dualgp.compilation import compiled
+from dualgp.compilation import compiled, with_one_blas_thread
 from dualgp.dataset import Dataset
 from dualgp.linalg import Cholesky
 from dualgp.losses import Loss, check_sign, recognise
@@ -41,7 +41,7 @@ class AbstractStep(eqx.Module):
 
     def __call__(self, state: Any, batch: Dataset) -> tuple[Any, StepInfo]:
         """One step on a `Dataset`. Give a mini-batch its `n_total`."""
-        return _advance(self, state, batch)
+        return with_one_blas_thread(_advance, self.start().num_inducing, self, state, batch)
 
     def model(self, state: Any) -> AbstractVariationalFamily:
         """The model that `state` stands for."""
