@@ -104,3 +104,8 @@ def require_count(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, but got {value!r}.")
     return int(value)
+
+
+def bucket_size(num_rows: int) -> int:
+    """The padded size that `num_rows` shares with its neighbours, so that few shapes compile."""
+    return 1 if num_rows == 1 else max(32, 1 << (num_rows - 1).bit_length())

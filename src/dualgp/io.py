@@ -54,7 +54,7 @@ _PUBLIC_NAMES = {
     ),
     "mean_functions": (mean_functions, "Zero Constant Linear"),
     "parameters": (parameters, "Real PositiveReal SigmoidBounded LowerTriangular"),
-    "priors": (priors, "Normal LogNormal HalfNormal Gamma"),
+    "priors": (priors, "Normal LogNormal HalfNormal Gamma Pooled"),
     "paramax": (
         paramax,
         "NonTrainable Parameterize RealToIncreasingOnInterval WeightNormalization",

@@ -15,7 +15,7 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Bool, Float
 
-from dualgp.arrays import ArrayLike, as_inputs, check_inputs, is_traced, require
+from dualgp.arrays import ArrayLike, as_inputs, bucket_size, check_inputs, is_traced, require
 from dualgp.compilation import compiled
 from dualgp.dataset import Dataset
 from dualgp.guard import Trial
@@ -24,7 +24,7 @@ from dualgp.objectives import check_model_and_data, conjugate_sites
 from dualgp.parameters import is_wrapper
 from dualgp.posterior import Basis, Design, Posterior, Projection
 from dualgp.row_terms import Variational
-from dualgp.rows import Rows, bucket_size
+from dualgp.rows import Rows
 from dualgp.sites import RowSites, Sites
 from dualgp.solvers import ascend
 

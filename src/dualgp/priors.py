@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from dualgp.arrays import ArrayLike, as_float, require, require_finite
 
-__all__ = ["Gamma", "HalfNormal", "LogNormal", "Normal"]
+__all__ = ["Gamma", "HalfNormal", "LogNormal", "Normal", "Pooled"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +56,28 @@ class LogNormal(_AbstractPrior):
         value = jnp.asarray(value)
         log = jnp.log(jnp.where(value <= 0, 1.0, value))
         return jnp.where(value <= 0, -jnp.inf, _log_normal(log - self.loc, self.scale) - log)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooled(_AbstractPrior):
+    """Positive values that are alike unless the data insist, such as a lengthscale per column.
+
+    The mean of their logarithms is `Normal(loc, scale)`, and the deviations from it are jointly
+    Student-t, with 4 degrees of freedom and scale `spread`. This is an unnormalised density on the
+    logarithms: on the values themselves, each extra column would drag the mode towards zero.
+    """
+
+    loc: ArrayLike = 0.0
+    scale: ArrayLike = 1.0
+    spread: ArrayLike = 0.5
+
+    _positive = ("scale", "spread")
+
+    def log_prob(self, value: ArrayLike) -> Float[Array, ""]:
+        logs = jnp.log(jnp.asarray(value))
+        scatter = jnp.sum((logs - logs.mean()) ** 2) / (4 * self.spread**2)
+        centre = _log_normal(logs.mean() - self.loc, self.scale)
+        return centre - (3 + logs.size) / 2 * jnp.log1p(scatter)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualgp.arrays import ArrayLike, as_columns, check_inputs, is_staging, is_traced
-from dualgp.rows import Rows, bucket_size, sum_rows
+from dualgp.arrays import ArrayLike, as_columns, bucket_size, check_inputs, is_staging, is_traced
+from dualgp.rows import Rows, sum_rows
 
 
 class RowMap:

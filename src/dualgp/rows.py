@@ -98,8 +98,3 @@ def _sum_over_devices(visit: Callable, rows: Rows, chunk: int) -> tuple[Any, Any
     return jax.shard_map(
         on_device, mesh=rows.mesh, in_specs=split, out_specs=(shared, split), check_vma=False
     )(rows)
-
-
-def bucket_size(num_rows: int) -> int:
-    """The padded size that `num_rows` shares with its neighbours, so that few shapes compile."""
-    return 1 if num_rows == 1 else max(32, 1 << (num_rows - 1).bit_length())

@@ -10,12 +10,23 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_float, require, require_count, require_x64
+from dualgp.arrays import (
+    ArrayLike,
+    as_float,
+    bucket_size,
+    is_staging,
+    is_traced,
+    require,
+    require_count,
+    require_x64,
+)
+from dualgp.compilation import compiled
 
 #: One row's value: a scalar, or a vector with an entry for each column or latent function.
 Row: TypeAlias = Float[Array, "..."]
 
 _BLOCK = 256  # Rows integrated at once: their nodes stay in cache.
+_LONG = 2**14  # Beyond this many rows, sizes step evenly rather than double.
 
 
 class Predictive(eqx.Module):
@@ -73,10 +84,16 @@ class Predictive(eqx.Module):
 def for_each_row(method: Callable, likelihood: Any, rows: tuple, *shared: Any) -> Any:
     """`method(likelihood, *row, *shared)` for each row, in one jitted call and bounded memory."""
     require_x64()
-    return _map_blocks(method, likelihood, rows, shared)
+    if is_traced((likelihood, rows, shared)) or is_staging() or (count := len(rows[0])) == 0:
+        return _map_blocks(method, likelihood, rows, shared)
+    # Padded and trimmed on the host, so that a new number of rows seldom compiles.
+    size = min(bucket_size(count), -(-count // _LONG) * _LONG)
+    padded = tuple(np.asarray(part)[np.minimum(np.arange(size), count - 1)] for part in rows)
+    results = _map_blocks(method, likelihood, padded, shared)
+    return jax.device_put(jax.tree.map(lambda part: np.asarray(part)[:count], results))
 
 
-@eqx.filter_jit
+@compiled
 def _map_blocks(method: Callable, likelihood: Any, rows: tuple, shared: tuple) -> Any:
     likelihood = paramax.unwrap(likelihood)
     on_block = jax.vmap(lambda row: method(likelihood, *row, *shared))
@@ -100,7 +117,7 @@ def _interval(likelihood: Any, mean: Row, variance: Row, *rest: Row) -> tuple[Ro
     return lower, upper
 
 
-@eqx.filter_jit
+@compiled
 def _sample(likelihood: Any, key: Any, rows: tuple, shape: tuple[int, ...]) -> Array:
     def draw(key: Array) -> Array:
         keys = jax.random.split(key, len(rows[0]))

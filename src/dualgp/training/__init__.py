@@ -3,7 +3,7 @@
 from dualgp.training.fitting import fit, fit_ep, fit_lbfgs, fit_natgrads
 from dualgp.training.loop import TrainingDiverged, TrainingInterrupted
 from dualgp.training.monitor import Progress
-from dualgp.training.steps import GradientStep, NaturalGradientStep
+from dualgp.training.steps import GradientStep, NaturalGradientStep, unit_free
 from dualgp.training.streams import StreamWarning
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "fit_ep",
     "fit_lbfgs",
     "fit_natgrads",
+    "unit_free",
 ]

@@ -64,8 +64,8 @@ def fit_natgrads(
             `Dataset`s or `(X, y)` pairs, which are shuffled and cut into batches of one size.
         objective: The loss `(q, data) -> scalar`, called on the unwrapped model. The default is
             the negative ELBO. Parameter priors are added to either.
-        optim: Moves the stored, unconstrained parameters. The default is Adam in coordinates
-            that are free of the data's units.
+        optim: Moves the stored, unconstrained parameters. The default is
+            `dualgp.training.unit_free(optax.adam(0.02, b2=0.99))`.
         natgrad_lr: The natural-gradient rate, from 0 to 1, or an Optax schedule of them.
         beta_floor: As for `natural_gradient_step`.
         num_iters: The number of iterations, counting any that a checkpoint holds. The default

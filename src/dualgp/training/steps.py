@@ -81,21 +81,37 @@ _advance = compiled(lambda step, state, batch: step.advance(state, batch))
 _model = compiled(lambda step, state: step.model_of(state))
 
 
+class UnitFree(optax.GradientTransformation):
+    """What `unit_free` returns."""
+
+
+def unit_free(optim: Any) -> UnitFree:
+    """Make an Optax optimiser step in coordinates that are free of the data's units.
+
+    Positive parameters then move in their logarithms, inducing inputs in proportion to their
+    spread, and means in prior standard deviations. A learning rate of 0.02 suits any data.
+    """
+    return UnitFree(*_checked(optim))
+
+
+def _checked(optim: Any) -> optax.GradientTransformation:
+    if not isinstance(optim, optax.GradientTransformation):
+        raise TypeError(f"optim must be an Optax optimiser like optax.adam(0.01), not {optim!r}.")
+    return optim
+
+
 class Optimiser(eqx.Module):
-    """An Optax optimiser over a model's coordinates. The default is Adam, free of units."""
+    """An Optax optimiser over a model's coordinates."""
 
     coordinates: Coordinates
     init: Program
     update: Program
 
     def __init__(self, optim: Any, model: AbstractVariationalFamily, moves_q: bool):
-        self.coordinates = Coordinates(model, moves_q=moves_q, unit_free=optim is None)
         # A short memory, so that the huge gradients of a poor start do not slow later steps.
-        optim = optax.adam(0.02, b2=0.99) if optim is None else optim
-        if not isinstance(optim, optax.GradientTransformation):
-            raise TypeError(
-                f"optim must be an Optax optimiser like optax.adam(0.01), not {optim!r}."
-            )
+        optim = unit_free(optax.adam(0.02, b2=0.99)) if optim is None else _checked(optim)
+        is_unit_free = isinstance(optim, UnitFree)
+        self.coordinates = Coordinates(model, moves_q=moves_q, unit_free=is_unit_free)
         params = eqx.filter_eval_shape(Coordinates.initial, self.coordinates)
         self.init = Program(optim.init, params)
         self.update = Program(optim.update, params, jax.eval_shape(self.init, params), params)
@@ -215,7 +231,8 @@ class GradientStep(AbstractStep):
         if not self.loss.is_collapsed:
             check_sign(self.loss, model, train_data)
         # Steps of one size cannot suit the moments of u, whose scales span those of Kzz.
-        whitens = optim is None and moves_q and all(is_free) and self.loss.custom is None
+        is_unit_free = optim is None or isinstance(optim, UnitFree)
+        whitens = is_unit_free and moves_q and all(is_free) and self.loss.custom is None
         self.original = model if whitens else None
         self.collapsed_on = train_data if self.loss.is_collapsed and all(is_free) else None
         if whitens:

@@ -1,0 +1,148 @@
+"""What the two estimators share: checks, scaling, precision, training and pickling."""
+
+import abc
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from dualgp.arrays import as_float, require, require_count
+from dualgp.dataset import Dataset
+from dualgp.estimators import recipe
+from dualgp.estimators.table import Scaling, merge_rows
+from dualgp.kernels import AbstractKernel
+from dualgp.likelihoods import AbstractLikelihood
+from dualgp.training import TrainingInterrupted
+
+
+def in_float64(method: Callable) -> Callable:
+    @functools.wraps(method)
+    def scoped(*args: Any, **kwargs: Any) -> Any:
+        with jax.enable_x64(True):
+            return method(*args, **kwargs)
+
+    return scoped
+
+
+def look_up(argument: str, name: Any, options: Mapping[str, Any], kind: type) -> Any:
+    if not isinstance(name, str) or name not in options:
+        raise ValueError(
+            f"{argument} must be one of {', '.join(map(repr, options))}, or an instance of "
+            f"{kind.__name__}, but got {name!r}."
+        )
+    return options[name]
+
+
+class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
+    """A sparse GP on standardised columns. `GPRegressor` documents the arguments."""
+
+    def __init__(
+        self,
+        num_inducing: Any = 128,
+        *,
+        kernel: Any = None,
+        likelihood: Any = None,
+        num_iters: Any = None,
+        random_state: Any = None,
+        callback: Any = None,
+    ):
+        self.num_inducing = num_inducing
+        self.kernel = kernel
+        self.likelihood = likelihood
+        self.num_iters = num_iters
+        self.random_state = random_state
+        self.callback = callback
+
+    @abc.abstractmethod
+    def _named_likelihood(self) -> AbstractLikelihood: ...
+
+    @abc.abstractmethod
+    def _prepare_targets(self, likelihood: Any, y: np.ndarray, weights: np.ndarray) -> tuple:
+        """`y` as the likelihood will see it, and a first value for the constant mean."""
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _start_over(self) -> None:
+        """A fit that fails must not leave an old model beside a new table's columns or classes."""
+        vars(self).pop("model_", None)
+
+    @in_float64
+    def _fit(self, X: np.ndarray, y: np.ndarray, sample_weight: Any) -> None:
+        num_inducing = require_count("num_inducing", self.num_inducing)
+        num_iters = None if self.num_iters is None else require_count("num_iters", self.num_iters)
+        kernel, likelihood = self.kernel, self.likelihood
+        if not isinstance(kernel, AbstractKernel):
+            name = "rbf" if kernel is None else kernel
+            kind = look_up("kernel", name, recipe.KERNELS, AbstractKernel)
+            kernel = recipe.default_kernel(kind, X.shape[1])
+        if not isinstance(likelihood, AbstractLikelihood):
+            likelihood = self._named_likelihood()
+        likelihood.check_targets(y)
+
+        X, y, weights = merge_rows(X, y, _weights(sample_weight, len(X)))
+        self.x_scaling_ = Scaling.of(X, weights)
+        X, (y, mean) = self.x_scaling_.apply(X), self._prepare_targets(likelihood, y, weights)
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        start = recipe.initial_model(kernel, likelihood, mean, X, num_inducing, seed)
+        data, callback = Dataset(X, y, weights=weights), self.callback and self._report
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", TrainingInterrupted)
+            self.model_, history = recipe.train(start, data, num_iters, seed, callback)
+        self.history_, self.n_iter_ = np.asarray(history), len(history)
+        for warning in caught:
+            if warning.category is TrainingInterrupted:
+                raise KeyboardInterrupt  # The model is kept, but a grid search must stop too.
+            warnings.warn(warning.message, stacklevel=4)
+        self.model_ = recipe.settle(self.model_, data)
+
+    def _report(self, progress: Any) -> Any:
+        self.model_, self.history_ = progress.model, progress.info.loss
+        self.n_iter_ = progress.iteration
+        return self.callback(self)
+
+    @in_float64
+    def _absorb(self, X: np.ndarray, y: np.ndarray, sample_weight: Any) -> None:
+        data = Dataset(self.x_scaling_.apply(X), y, weights=_weights(sample_weight, len(X)))
+        num_inducing = require_count("num_inducing", self.num_inducing)
+        self.model_ = recipe.absorb(self.model_, data, num_inducing)
+
+    def _predictive(self, X: Any) -> Any:
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, dtype=np.float64)
+        return self.model_.predict_y(self.x_scaling_.apply(X))
+
+    def __getstate__(self) -> dict:
+        # JAX would unpickle its arrays as float32 in a process that has x64 off.
+        return _map_modules(np.asarray, super().__getstate__())
+
+    @in_float64
+    def __setstate__(self, state: dict) -> None:
+        super().__setstate__(_map_modules(jax.device_put, state))
+
+
+def _map_modules(function: Callable, state: dict) -> dict:
+    def convert(module: eqx.Module) -> eqx.Module:
+        return jax.tree.map(lambda leaf: function(leaf) if eqx.is_array(leaf) else leaf, module)
+
+    return {k: convert(v) if isinstance(v, eqx.Module) else v for k, v in state.items()}
+
+
+def _weights(sample_weight: Any, num_rows: int) -> np.ndarray:
+    weights = as_float("sample_weight", 1.0 if sample_weight is None else sample_weight)
+    if weights.shape not in ((), (num_rows,)):
+        raise ValueError(
+            f"sample_weight must have one number for each of the {num_rows} rows, but has shape "
+            f"{weights.shape}."
+        )
+    require("sample_weight", weights, (weights >= 0) & (weights < np.inf), "finite and at least 0")
+    if not weights.any():
+        raise ValueError("sample_weight is zero for every row. At least one must be positive.")
+    return np.broadcast_to(weights, num_rows)

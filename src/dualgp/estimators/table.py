@@ -1,0 +1,45 @@
+"""Put a raw table in a form that does not depend on its units, its order or its repeats."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """Standardises columns. A constant one becomes zero."""
+
+    centre: Any = 0.0
+    spread: Any = 1.0
+
+    @staticmethod
+    def of(values: np.ndarray, weights: np.ndarray) -> "Scaling":
+        shifted = values - values[0]  # Exact for timestamps, and exactly zero where constant.
+        mean = np.average(shifted, axis=0, weights=weights)
+        spread = np.sqrt(np.average((shifted - mean) ** 2, axis=0, weights=weights))
+        size = np.abs(values[0])
+        is_constant = spread <= 4 * np.finfo(float).eps * size
+        return Scaling(values[0] + mean, np.where(is_constant, np.where(size, size, 1.0), spread))
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        return (values - self.centre) / self.spread
+
+    def undo(self, values: Any) -> np.ndarray:
+        return self.centre + self.spread * np.asarray(values)
+
+
+def merge_rows(
+    X: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct rows that have any weight, with their total weights, in a canonical order."""
+    X, y, weights = (array[weights > 0] for array in (X, y, weights))
+    # Sorting by one projection is far faster than by every column, and survives a change of units.
+    position, directions = np.zeros(len(X)), np.random.default_rng(0).normal(size=X.shape[1] + 1)
+    for column, direction in zip([*X.T, y], directions, strict=True):
+        position += (column - column.min()) * (direction / (np.ptp(column) or 1.0))
+    order = np.argsort(position)
+    X, y = X[order], y[order]
+    same = (X[1:] == X[:-1]).all(1) & (y[1:] == y[:-1])
+    starts = np.flatnonzero(np.append(True, ~same))
+    return X[starts], y[starts], np.add.reduceat(weights[order], starts)

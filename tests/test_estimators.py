@@ -1,0 +1,168 @@
+"""The estimators on raw and awkward tables, with JAX left in its default 32-bit mode."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from fitting_helpers import no_compiles
+from scipy import stats
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import dualgp as gp
+from dualgp.estimators import GPClassifier, GPRegressor, recipe
+
+
+@pytest.fixture(autouse=True)
+def _without_x64():
+    with jax.enable_x64(False):
+        yield
+
+
+def table(num_rows, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-2, 2, (num_rows, 3))
+    f = np.sin(2 * X[:, 0]) + X[:, 1] / 2
+    return X, f + 0.1 * rng.normal(size=num_rows), f
+
+
+X, Y, F = table(250)
+X_TEST, Y_TEST, F_TEST = table(1000, seed=1)
+
+
+def regressor(**options):
+    return GPRegressor(24, random_state=0, **options)
+
+
+def error(fitted, X=X_TEST):
+    return np.sqrt(np.mean((fitted.predict(X) - F_TEST) ** 2))
+
+
+@pytest.mark.parametrize("num_rows", [250, 3000])
+def test_units_and_row_order_change_nothing(num_rows):
+    X, y, _ = table(num_rows)
+    clean = regressor().fit(X, y)
+    assert error(clean) < 0.04
+    lower, upper = clean.predict_interval(X_TEST, 0.95)
+    assert 0.92 < np.mean((lower < Y_TEST) & (upper > Y_TEST)) < 0.98
+
+    order = np.argsort(y)
+    assert np.array_equal(regressor().fit(X[order], y[order]).predict(X), clean.predict(X))
+    units, origin = np.array([1e6, 1e-4, 3.0]), np.array([1.7e9, 0.0, -50.0])
+    raw = regressor().fit(X * units + origin, 1e4 * y + 1e6)
+    mean, std = raw.predict(X_TEST * units + origin, return_std=True)
+    expected_mean, expected_std = clean.predict(X_TEST, return_std=True)
+    # Training magnifies the rounding in the scaled columns, to a small share of the noise.
+    np.testing.assert_allclose((mean - 1e6) / 1e4, expected_mean, atol=0.01)
+    np.testing.assert_allclose(std / 1e4, expected_std, rtol=0.02)
+    found = raw.log_density(X_TEST * units + origin, 1e4 * Y_TEST + 1e6)
+    np.testing.assert_allclose(found, stats.norm(mean, std).logpdf(1e4 * Y_TEST + 1e6))
+
+
+def test_a_long_table_ends_with_the_sites_of_all_its_rows(monkeypatch):
+    monkeypatch.setattr(recipe, "_MOST_AVERAGED", 2999)
+    X, y, _ = table(3000)
+    fitted = regressor().fit(X, y)
+    with jax.enable_x64(True):
+        data = gp.Dataset(fitted.x_scaling_.apply(X), fitted.y_scaling_.apply(y))
+        best = float(gp.objectives.collapsed_elbo(fitted.model_, data))
+        assert gp.objectives.elbo(fitted.model_, data) == pytest.approx(best, abs=1e-6)
+
+
+def test_one_row_and_a_constant_target():
+    for rows in (X[:1], X):
+        mean, std = regressor().fit(rows, np.full(len(rows), 7.0)).predict(X_TEST, return_std=True)
+        np.testing.assert_allclose(mean, 7.0, atol=1e-3)
+        assert np.isfinite(std).all() and (std > 0).all()
+    assert np.array_equal(GPClassifier(24).fit(X, ["a"] * 250).predict_proba(X), np.ones((250, 1)))
+
+
+def test_a_constant_column_is_ignored():
+    fitted = regressor().fit(np.c_[X[:, :2], np.full(250, 0.1)], Y)
+    assert error(fitted, np.c_[X_TEST[:, :2], np.full(1000, 0.1)]) < 0.04
+
+
+def test_ten_rows_repeated_give_their_means_and_distinct_inducing_inputs():
+    noise = 0.1 * np.random.default_rng(0).normal(size=(100, 10))
+    fitted = GPRegressor().fit(np.tile(X[:10], (100, 1)), (F[:10] + noise).ravel())
+    np.testing.assert_allclose(fitted.predict(X[:10]), F[:10] + noise.mean(0), atol=2e-3)
+    Z = np.asarray(jax.tree.leaves(fitted.model_.inducing_inputs)[0])
+    assert len(np.unique(Z, axis=0)) == len(Z)
+
+
+def test_data_frames_and_string_labels():
+    frame = pd.DataFrame({"a": X[:, 0], "b": (100 * X[:, 1]).astype(int), "c": X[:, 2] > 0})
+    labels = pd.Series(np.where(F > 0, "<yes>", "no"), dtype="category")
+    fitted = GPClassifier(24, random_state=0).fit(frame, labels)
+    assert list(fitted.feature_names_in_) == ["a", "b", "c"]
+    assert list(fitted.classes_) == ["<yes>", "no"]
+    assert fitted.score(frame, labels) > 0.97
+    with pytest.raises(ValueError, match="feature names"):
+        fitted.predict(frame[["b", "a", "c"]])
+
+
+def test_counts_keep_their_scale():
+    counts = np.random.default_rng(0).poisson(1e4 * np.exp(F / 10))
+    fitted = regressor(likelihood="poisson", kernel="matern52").fit(X, counts)
+    assert np.abs(fitted.predict(X_TEST) / (1e4 * np.exp(F_TEST / 10)) - 1).mean() < 0.01
+
+
+def test_folds_share_compiled_code():
+    cross_val_score(regressor(), X, Y, cv=5)
+    with no_compiles():
+        search = GridSearchCV(
+            make_pipeline(StandardScaler(), regressor()), {"gpregressor__random_state": [1, 2]}
+        ).fit(X[:247], Y[:247])
+    assert search.best_score_ > 0.97
+
+
+def test_pickling_keeps_every_digit():
+    with jax.enable_x64(True):
+        kernel = gp.kernels.RBF([0.1 + 1 / 3, 1.0, 2.0])
+    fitted = regressor(kernel=kernel).fit(X, Y)
+    copy = pickle.loads(pickle.dumps(fitted))
+    assert np.array_equal(copy.predict(X_TEST), fitted.predict(X_TEST))
+    assert np.array_equal(copy.fit(X, Y).predict(X_TEST), fitted.predict(X_TEST))
+
+
+def test_partial_fit_learns_from_more_rows_and_follows_a_drift():
+    fitted = regressor().fit(X, Y)
+    before, (more, y, _) = error(fitted), table(2000, seed=2)
+    for rows in np.split(np.arange(2000), 8):
+        fitted.partial_fit(more[rows], y[rows])
+    assert error(fitted) < 0.6 * before
+
+    x = np.linspace(0, 12, 750)[:, None]
+    drifting = regressor()
+    for rows in np.split(x, 3):
+        drifting.partial_fit(rows, np.sin(2 * rows[:, 0]) + Y - F)
+    assert np.abs(drifting.predict(x) - np.sin(2 * x[:, 0])).mean() < 0.03
+
+
+def test_ctrl_c_keeps_the_model_and_still_stops_the_caller():
+    def interrupt(fitted):
+        if fitted.n_iter_ == 20:
+            raise KeyboardInterrupt
+
+    estimator = regressor(callback=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        estimator.fit(X, Y)
+    assert estimator.n_iter_ == 20 and error(estimator) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y", "message"),
+    [
+        (GPRegressor(0), Y, "num_inducing"),
+        (GPRegressor(kernel="cubic"), Y, "kernel must be one of 'rbf'"),
+        (GPRegressor(likelihood="poisson"), Y, "whole numbers"),
+        (GPClassifier(likelihood="probit"), np.arange(250) % 3, "found 2"),
+        (GPClassifier(likelihood="ordinal"), ["low", "high"] * 125, "alphabetically"),
+    ],
+)
+def test_bad_arguments_are_named(estimator, y, message):
+    with pytest.raises(ValueError, match=message):
+        estimator.fit(X, y)
