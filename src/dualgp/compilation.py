@@ -14,11 +14,7 @@ from threadpoolctl import ThreadpoolController
 from dualgp.arrays import is_staging
 
 # Together these compile a training loop in 60% of the time, and run it in 85%.
-_XLA_OPTIONS = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
+_XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
 _LARGE_FACTOR = 160  # Below this size, threads in LAPACK cost less than two host callbacks.
 
 _lock = threading.Lock()
@@ -89,8 +85,9 @@ def _xla_options() -> dict[str, Any]:
 
 def compiled(function: Callable) -> Callable:
     """`eqx.filter_jit`, tuned for the CPU and run to completion under `one_blas_thread`."""
-    nested = eqx.filter_jit(function)  # Only the outermost jit may have options.
-    outermost = functools.cache(lambda: eqx.filter_jit(function, compiler_options=_xla_options()))
+    jit: Callable = functools.partial(eqx.filter_jit, function)
+    nested = jit()  # Only the outermost jit may have options.
+    outermost = functools.cache(lambda: jit(compiler_options=_xla_options()))
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:

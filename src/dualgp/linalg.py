@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-_SMALLEST_PANEL = 256  # Thinner products lose more to copying than they save in arithmetic.
+_SMALLEST_PANEL = 192  # Thinner products lose more to copying than they save in arithmetic.
 _MOST_PANELS = 4
 
 
@@ -75,7 +75,19 @@ def _factorise(matrix: Float[Array, "M M"]) -> tuple[Array, Array]:
     # LAPACK is column-major, so these transposes are free. The primitive leaves the triangle that
     # the solve ignores unmasked, which saves a pass whenever only the inverse is wanted.
     lower = lax.linalg.cholesky_p.bind(matrix.T)
-    return jnp.where(np.tri(len(matrix), dtype=bool).T, lower.T, 0.0), _invert(lower).T
+    return jnp.where(np.tri(len(matrix), dtype=bool).T, lower.T, 0.0), _inverse_transpose(lower)
+
+
+def _inverse_transpose(lower: Float[Array, "M M"]) -> Float[Array, "M M"]:
+    """By halves when large: a solve against the identity does three times the work, on one core."""
+    half = len(lower) // 2
+    if half < _SMALLEST_PANEL:
+        return _invert(lower).T
+    blocks = _inverse_transpose(lower[:half, :half]), _inverse_transpose(lower[half:, half:])
+    # Or XLA folds these transposes into the products, which then take a slower route.
+    first, second, side = lax.optimization_barrier((*blocks, lower[half:, :half].T))
+    corner = -first @ side @ second
+    return jnp.block([[first, corner], [jnp.zeros(corner.shape[::-1]), second]])
 
 
 _factorise_each, _invert_each = _one_at_a_time(_factorise), _one_at_a_time(_invert)

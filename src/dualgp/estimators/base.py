@@ -72,7 +72,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
 
     def _start_over(self) -> None:
         """A fit that fails must not leave an old model beside a new table's columns or classes."""
-        vars(self).pop("model_", None)
+        self.__dict__.pop("model_", None)
 
     @in_float64
     def _fit(self, X: np.ndarray, y: np.ndarray, sample_weight: Any) -> None:

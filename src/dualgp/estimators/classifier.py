@@ -22,7 +22,7 @@ class GPClassifier(ClassifierMixin, AbstractGP):
     """A sparse Gaussian process for classification, which scales its data and trains itself.
 
     `likelihood` is `"probit"` (the default for two classes), `"logit"`, `"softmax"` (the default
-    for more), `"ordinal"` (for numbers that rank the classes), or a likelihood to start from. The other
+    for more), `"ordinal"` (for labels that are ranks), or a likelihood to start from. The other
     arguments and attributes are those of `GPRegressor`, with `classes_` in place of `y_scaling_`.
     """
 

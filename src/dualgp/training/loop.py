@@ -25,8 +25,8 @@ NEEDS_THE_HOST = (
     "Callbacks, validation, checkpoints, a mesh and data from disk or a stream need the host, so "
     "they cannot run under jit or vmap. Leave them out, or call the training function directly."
 )
-_LONGEST_STRETCH = 1024
-_STRETCH_SECONDS = 0.25  # How often the progress bar moves, and how soon Ctrl-C is heard.
+_SHORTEST_STRETCH, _LONGEST_STRETCH = 32, 1024  # Each stretch faults its working memory in afresh.
+_STRETCH_SECONDS = 0.25, 2.0  # How often the progress bar moves, and how soon Ctrl-C is heard.
 _LIKELY_CAUSES = (
     "The likely cause is too large a step for the hyperparameters: lower the optimiser's learning "
     "rate, and check that a custom kernel, likelihood or objective is finite and differentiable."
@@ -116,7 +116,8 @@ def _train_on_host(
             run.infos, run.state = [*run.infos, info], state
             report(info)
             pace = devices.poll(count / (time.perf_counter() - began)).min()
-            count = int(np.clip(pace * _STRETCH_SECONDS, 1, _LONGEST_STRETCH))
+            count = np.clip(_SHORTEST_STRETCH, *(pace * seconds for seconds in _STRETCH_SECONDS))
+            count = int(np.clip(count, 1, _LONGEST_STRETCH))
 
 
 def _run(
