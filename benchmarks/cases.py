@@ -87,11 +87,18 @@ def synthetic(case: Case) -> Arrays:
     return with_initial_values(case, arrays, case.columns**0.5)
 
 
+def read_rows(directory: Path, name: str) -> np.ndarray:
+    return np.loadtxt(directory / f"{name}.csv.gz", delimiter=",", skiprows=1)
+
+
 def read_table(directory: Path, name: str) -> Arrays:
+    return split(read_rows(directory, name))
+
+
+def split(rows: np.ndarray, seed: int = 0) -> Arrays:
     """A table in its own units, split nine to one."""
-    rows = np.loadtxt(directory / f"{name}.csv.gz", delimiter=",", skiprows=1)
     train, test = np.split(
-        rows[np.random.default_rng(0).permutation(len(rows))], [int(0.9 * len(rows))]
+        rows[np.random.default_rng(seed).permutation(len(rows))], [int(0.9 * len(rows))]
     )
     return {"X": train[:, :-1], "y": train[:, -1:], "X_test": test[:, :-1], "y_test": test[:, -1:]}
 

@@ -1,0 +1,53 @@
+# %% [markdown]
+# # Regression on a raw table
+#
+# `GPRegressor` takes a data frame as it comes. Here that is the diabetes table of Efron, Hastie,
+# Johnstone and Tibshirani (2004), in its original units.
+
+# %%
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import paramax
+from sklearn.datasets import load_diabetes
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import cross_val_score, train_test_split
+
+from dualgp.estimators import GPRegressor
+
+X, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
+X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0)
+regressor = GPRegressor(num_inducing=32, random_state=0).fit(X_train, y_train)
+
+# %% [markdown]
+# Predictions come back in the target's units. An interval is for a new observation, noise
+# included, so about 90% of the held-out targets should fall inside these.
+
+# %%
+mean = regressor.predict(X_test)
+lower, upper = regressor.predict_interval(X_test, 0.9)
+print(f"90% intervals cover {np.mean((lower < y_test) & (y_test < upper)):.0%}")
+
+order = np.argsort(mean)
+_, ax = plt.subplots()
+ax.fill_between(mean[order], lower[order], upper[order], alpha=0.2, label="90% interval")
+ax.plot(mean, y_test, ".", label="Held-out patients")
+ax.set(xlabel="Predicted progression", ylabel="Observed progression")
+ax.legend()
+
+# %% [markdown]
+# It is an ordinary scikit-learn estimator. Only the first fold compiles.
+
+# %%
+for estimator in (regressor, LinearRegression()):
+    print(f"{type(estimator).__name__}: R² = {cross_val_score(estimator, X, y).mean():.3f}")
+
+# %% [markdown]
+# `model_` is the GP itself, on standardised columns. A short lengthscale marks a column that the
+# prediction depends on strongly.
+
+# %%
+kernel = paramax.unwrap(regressor.model_.model.prior.kernel)
+lengthscales = pd.Series(np.asarray(kernel.lengthscale), regressor.feature_names_in_)
+print(lengthscales.sort_values().round(1))
+plt.show()
