@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import find_top_trace
 from jaxtyping import Array, Float
 
 #: A NumPy or JAX array, a number, a (nested) list, or a numeric data frame or series.
@@ -27,9 +28,9 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_staging() -> bool:
-    """Whether we are inside `jit` or `scan`, where even results from concrete arrays are traced."""
-    return is_traced(jax.device_put(np.float32(0)))
+def is_tracing() -> bool:
+    """Whether we are inside a transformation. Under `jit`, even concrete arrays give tracers."""
+    return type(find_top_trace(())).__name__ != "EvalTrace"
 
 
 def as_float(name: str, value: ArrayLike) -> Any:

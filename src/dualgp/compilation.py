@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 from threadpoolctl import ThreadpoolController
 
-from dualgp.arrays import is_staging
+from dualgp.arrays import is_tracing
 
 # Together these compile a training loop in 60% of the time, and run it in 85%.
 _XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
@@ -54,7 +54,7 @@ def with_one_blas_thread(function: Callable, size: int, *args: Any) -> Any:
 
     There the code runs long after this call returns, so it has to set and lift the limit itself.
     """
-    if size < _LARGE_FACTOR or not is_staging() or jax.default_backend() != "cpu":
+    if size < _LARGE_FACTOR or not is_tracing() or jax.default_backend() != "cpu":
         return function(*args)
 
     def once_ready(tree: Any, is_held: bool) -> None:
@@ -83,17 +83,21 @@ def _xla_options() -> dict[str, Any]:
     return {name: value for name, value in _XLA_OPTIONS.items() if is_known(name)}
 
 
+def tuned(jit: Callable, function: Callable) -> Callable:
+    """`jit(function)`, with our options for XLA wherever it is the outermost call."""
+    nested = jit(function)
+    outermost = functools.cache(lambda: jit(function, compiler_options=_xla_options()))
+    return lambda *args: (nested if is_tracing() else outermost())(*args)
+
+
 def compiled(function: Callable) -> Callable:
-    """`eqx.filter_jit`, tuned for the CPU and run to completion under `one_blas_thread`."""
-    jit: Callable = functools.partial(eqx.filter_jit, function)
-    nested = jit()  # Only the outermost jit may have options.
-    outermost = functools.cache(lambda: jit(compiler_options=_xla_options()))
+    """`eqx.filter_jit`, `tuned` and run to completion under `one_blas_thread`."""
+    jitted = tuned(eqx.filter_jit, function)
 
     @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if is_staging():
-            return nested(*args, **kwargs)
+    def run(*args: Any) -> Any:
         with one_blas_thread():
-            return jax.block_until_ready(outermost()(*args, **kwargs))
+            results = jitted(*args)
+            return results if is_tracing() else jax.block_until_ready(results)
 
     return run

@@ -130,7 +130,7 @@ class EPSolver(AbstractSolver):
         row_sites, sites, is_restricted, remaining, _ = lax.while_loop(
             lambda o: o[-1], attempt, start
         )
-        point = Linearisation.at(design.basis, sites, sites.posterior())
+        point = Linearisation.at(design.basis, sites.posterior())
         result = one_pass(design, point, Energy(self.power), HoldSites(), row_state=row_sites)
         return Solution(result.bound, result.gradient, sites, (row_sites, is_restricted), remaining)
 

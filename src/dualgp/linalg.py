@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 
 _SMALLEST_PANEL = 192  # Thinner products lose more to copying than they save in arithmetic.
 _MOST_PANELS = 4
+_MOST_UNROLLED = 32
 
 
 class Cholesky(eqx.Module):
@@ -160,7 +161,10 @@ def outer(left: Float[Array, "_ M"], right: Float[Array, "_ N"]) -> Float[Array,
 
 def sum_to(array: Array, count: int) -> Array:
     """Undo broadcasting along the latent axis: sum it unless it already has `count` entries."""
-    return array if len(array) == count else array.sum(0, keepdims=True)
+    if len(array) == count:
+        return array
+    # Written out, the sum fuses with what made its terms. A reduction would store them all first.
+    return sum(array[1:], array[0])[None] if len(array) <= _MOST_UNROLLED else array.sum(0)[None]
 
 
 def _panels(size: int) -> list[slice]:

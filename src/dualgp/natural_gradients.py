@@ -160,7 +160,7 @@ def update_sites(
         lift, num_floored = None, jnp.zeros((), int)
     else:
         term, design = loss.term, Design(basis, Rows.of(data))
-        point = Linearisation.at(basis, sites, posterior)
+        point = Linearisation.at(basis, posterior)
         result = one_pass(design, point, term, family.transport, beta_floor)
         bound, target, gradient = result.bound, result.target, result.gradient
         lift, num_floored = result.lift, result.num_floored

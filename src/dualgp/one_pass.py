@@ -53,16 +53,16 @@ def one_pass(
     transport: AbstractTransport,
     beta_floor: Float[Array, ""] | None = None,
     row_state: Any = None,
-    is_optimal: bool = False,
+    optimal: Sites | None = None,
 ) -> Pass:
     """Under `jit`, whatever of the result goes unused is never computed.
 
-    `row_state` reaches `term` as `rows.state`. `is_optimal` promises that the sites are their own
-    target, which saves the product that ties it.
+    `row_state` reaches `term` as `rows.state`. Sites that are known to be their own target can be
+    given as `optimal`, which saves the product that ties it.
     """
     visit = functools.partial(_sum_chunk, point, term, beta_floor)
     sums, row_sites = design.sum(visit, row_state)
-    slope = Sites(point.posterior.mean, point.sites.matrix) if is_optimal else sums.slope
+    slope = sums.slope if optimal is None else Sites(point.posterior.mean, optimal.matrix)
     unfloored = slope if sums.lift is None else Sites(slope.vector, slope.matrix - sums.lift)
     adjoints = transport.adjoints(point, unfloored)
     if sums.residual_adjoint is not None:

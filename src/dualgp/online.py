@@ -19,7 +19,6 @@ from dualgp.arrays import ArrayLike, as_inputs, bucket_size, check_inputs, is_tr
 from dualgp.compilation import compiled
 from dualgp.dataset import Dataset
 from dualgp.guard import Trial
-from dualgp.linalg import matvec
 from dualgp.objectives import check_model_and_data, conjugate_sites
 from dualgp.parameters import is_wrapper
 from dualgp.posterior import Basis, Design, Posterior, Projection
@@ -145,9 +144,7 @@ def _evaluate(design: Design, old: Sites, posterior: Posterior) -> tuple[Array, 
         return (jnp.sum(rows.weight * values), sites), None
 
     value, new = design.sum(visit)[0]
-    linear = jnp.sum(posterior.mean * (old.vector - matvec(old.matrix, posterior.mean) / 2))
-    earlier = linear - jnp.sum(old.matrix * posterior.covariance) / 2
-    return value + earlier - posterior.kl(), old + new
+    return value + old.expected_log(posterior) - posterior.kl(), old + new
 
 
 @eqx.filter_custom_jvp

@@ -16,8 +16,7 @@ from dualgp.arrays import (
     as_columns,
     as_float,
     as_inputs,
-    is_staging,
-    is_traced,
+    is_tracing,
     require_finite,
 )
 from dualgp.compilation import compiled
@@ -127,7 +126,7 @@ def _direct_map(conditioned: ConditionedPosterior) -> RowMap:
 @once_per_object
 def _fastest_map(conditioned: ConditionedPosterior) -> RowMap:
     # A trace would diagonalise in every call, and repeated eigenvalues have no derivative.
-    if is_staging() or is_traced(conditioned):
+    if is_tracing():
         return _direct_map(conditioned)
     hyper = conditioned.basis.hyper
     return RowMap(_diagonal_marginals, _diagonalise(conditioned), hyper.Z.shape[1], hyper.chunk)

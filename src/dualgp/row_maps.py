@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualgp.arrays import ArrayLike, as_columns, bucket_size, check_inputs, is_staging, is_traced
+from dualgp.arrays import ArrayLike, as_columns, bucket_size, check_inputs, is_tracing
+from dualgp.compilation import tuned
 from dualgp.rows import Rows, sum_rows
 
 
@@ -26,7 +27,6 @@ class RowMap:
         self._arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
         self._program = _program(function, structure, others)
-        self._is_traced = is_traced(leaves)
         self.num_columns, self.chunk, self.axis = num_columns, chunk, axis
 
     def __call__(self, X: ArrayLike) -> Any:
@@ -35,7 +35,7 @@ class RowMap:
         if is_row and math.isfinite(sum(X[0].tolist())):
             return self._program(self._arrays, X.copy())
         X = as_rows(X)
-        return self._in_trace(X) if self._is_traced or is_traced(X) else self._from_host(X)
+        return self._in_trace(X) if is_tracing() else self._from_host(X)
 
     def _in_trace(self, X: Any) -> Any:
         X = jnp.asarray(check_inputs("X", X, self.num_columns))
@@ -65,8 +65,6 @@ class RowMap:
         running = launch(0)
         if count == size:
             return running
-        if is_traced(running):  # Under a user's jit, even concrete arrays give traced results.
-            return self._in_trace(X)
         results, before = jax.tree.map(allocate, running), (slice(None),) * self.axis
         for start in range(0, count, size):
             # One chunk ahead keeps XLA busy while the host copies.
@@ -89,7 +87,7 @@ def _program(function: Callable, structure: Any, others: tuple) -> Callable:
         leaves = [other if a is None else a for a, other in zip(arrays, others, strict=True)]
         return function(jax.tree.unflatten(structure, leaves), X)
 
-    return jax.jit(run)
+    return tuned(jax.jit, run)
 
 
 def once_per_object(build: Callable) -> Callable:
@@ -104,7 +102,7 @@ def once_per_object(build: Callable) -> Callable:
         if key in built:
             return built[key]
         result = build(module)
-        if not is_staging():  # Or the result could hold tracers that outlive their trace.
+        if not is_tracing():  # Or the result could hold tracers that outlive their trace.
             built[key] = result
             weakref.finalize(module, built.pop, key, None)
         return result

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, require_count
+from dualgp.arrays import ArrayLike, bucket_size, require_count
 from dualgp.compilation import compiled
+from dualgp.linalg import matmul, matmul_transposed
 from dualgp.posterior import Basis, Posterior, non_negative
 from dualgp.row_maps import RowMap, once_per_object
 from dualgp.rows import Rows, chunk_size
@@ -66,10 +67,12 @@ def _evaluate(samples: FunctionSamples, X: Float[Array, "N D"]) -> Float[Array, 
     hyper, projection = samples.basis.hyper, samples.basis.project(Rows.at(X))
     features = jnp.stack([each(X) for each in samples.features])
     features = jnp.pad(features, ((0, 0), (0, 0), (0, len(hyper.Z))))
-    unexplained = features - projection.whitened.mT @ samples.inducing_features
+    # The barrier keeps the transpose out of the product, which would then take a slower route.
+    by_row = jax.lax.optimization_barrier(projection.whitened.mT)
+    unexplained = features - matmul(by_row, samples.inducing_features)
     floor = _ROUNDING * (projection.variance + hyper.model.prior.typical_variance(hyper.Z))
     ratio = (non_negative(projection.residual) + floor) / (jnp.sum(unexplained**2, -1) + floor)
-    residual = jnp.sqrt(ratio)[:, None] * (samples.feature_weights @ unexplained.mT)
+    residual = jnp.sqrt(ratio)[:, None] * matmul_transposed(samples.feature_weights, unexplained)
     explained = projection.mean[:, None] + samples.inducing_values @ projection.whitened
     return latents_last(explained + residual)
 
@@ -77,7 +80,8 @@ def _evaluate(samples: FunctionSamples, X: Float[Array, "N D"]) -> Float[Array, 
 @once_per_object
 def _evaluator(samples: FunctionSamples) -> RowMap:
     num_latents, num_samples, width = samples.feature_weights.shape
-    chunk = max(32, chunk_size(1, len(samples.features) * width + num_latents * num_samples))
+    per_row = len(samples.features) * width + num_latents * num_samples
+    chunk = bucket_size(chunk_size(1, per_row))
     return RowMap(_evaluate, samples, samples.basis.hyper.Z.shape[1], chunk, axis=1)
 
 

@@ -57,6 +57,11 @@ class Sites(eqx.Module):
         peak = jnp.sum(mean * (self.vector + self.slope_at(mean) - mean))
         return (peak + posterior.logdet()) / 2
 
+    def expected_log(self, posterior: Posterior) -> Float[Array, ""]:
+        """The expectation of the factor's logarithm."""
+        linear = jnp.sum(posterior.mean * (self.vector + self.slope_at(posterior.mean)))
+        return (linear - jnp.sum(self.matrix * posterior.covariance)) / 2
+
     def __add__(self, other: "Sites") -> "Sites":
         return jax.tree.map(jnp.add, self, other)
 

@@ -47,8 +47,8 @@ class ConjugateSolver(AbstractSolver):
 
     def solve(self, design: Design, warm_start: Any, tolerance: Any, max_steps: Any) -> Solution:
         _, sites = conjugate_sites(design)
-        point = Linearisation.at(design.basis, sites, sites.posterior())
-        result = one_pass(design, point, self.term, HoldSites(), is_optimal=True)
+        point = Linearisation.at(design.basis, sites.posterior())
+        result = one_pass(design, point, self.term, HoldSites(), optimal=sites)
         return Solution(result.bound, result.gradient, sites, None, jnp.zeros(()))
 
 
@@ -62,7 +62,7 @@ class VariationalSolver(AbstractSolver):
 
     def solve(self, design: Design, warm_start: Any, tolerance: Any, max_steps: Any) -> Solution:
         def evaluate(sites: Sites, posterior: Posterior) -> tuple[Array, Pass]:
-            point = Linearisation.at(design.basis, sites, posterior)
+            point = Linearisation.at(design.basis, posterior)
             result = one_pass(design, point, self.term, HoldSites())
             return result.bound, result
 

@@ -30,17 +30,16 @@ class Linearisation(eqx.Module):
     """What one pass shares between its parts. `gain` is `L⁻ᵀ (I - S)`."""
 
     basis: Basis
-    sites: Sites
     posterior: Posterior
     covariance: Float[Array, "L M M"]
     gain: Float[Array, "L M M"]
 
     @staticmethod
-    def at(basis: Basis, sites: Sites, posterior: Posterior) -> "Linearisation":
+    def at(basis: Basis, posterior: Posterior) -> "Linearisation":
         covariance = posterior.covariance
         explained = jnp.eye(covariance.shape[-1]) - covariance
         gain = upper_matmul(basis.factor.inverse_upper, explained)
-        return Linearisation(basis, sites, posterior, covariance, gain)
+        return Linearisation(basis, posterior, covariance, gain)
 
     def unwhiten(self, vector: Float[Array, "L M"]) -> Float[Array, "L M"]:
         return matvec(self.basis.factor.inverse_upper, vector)

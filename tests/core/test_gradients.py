@@ -74,6 +74,17 @@ def test_training_descends_the_true_gradient(family, name):
     assert (info.num_floored > 0) == (name == "student")
 
 
+@pytest.mark.parametrize(("family", "name"), [(Moment, "softmax"), (Whitened, "poisson")])
+def test_plain_fit_descends_the_true_gradient_in_everything(family, name):
+    q, data = problem(family, name)
+    options = {"train_data": data, "num_iters": 1, "verbose": False}
+    q, _ = gp.fit(model=q, optim=optax.sgd(0.003), **options)
+    moved, history = gp.fit(model=q, optim=optax.sgd(0.001), **options)
+    value, gradient = eqx.filter_jit(eqx.filter_value_and_grad(dense.bound))(q, data)
+    assert -history[0] == pytest.approx(float(value), abs=1e-10)
+    assert gap(jax.tree.map(lambda new, old: (new - old) * 1000, moved, q), gradient) < 1e-10
+
+
 def test_the_tight_bound_in_chunks_and_panels(monkeypatch):
     monkeypatch.setattr(posterior, "chunk_size", lambda *_: 15)
     monkeypatch.setattr(linalg, "_SMALLEST_PANEL", 2)

@@ -6,6 +6,7 @@ columns with that property can be multiplied, or added with random signs, so eve
 exactly the number of features asked for, however it was composed.
 """
 
+import math
 from typing import Any
 
 import equinox as eqx
@@ -51,7 +52,16 @@ def draw_waves(
 def waves(draws: Any, X: Float[Array, "N D"], variance: Float[Array, ""]) -> Float[Array, "N F"]:
     """Random Fourier features (Rahimi and Recht 2007) of inputs scaled by their lengthscales."""
     frequencies, phases = draws
-    return jnp.sqrt(2 * variance) * jnp.cos(X @ frequencies + phases)
+    return jnp.sqrt(2 * variance) * _cos(X @ frequencies + phases)
+
+
+def _cos(angle: Array) -> Array:
+    """To 1e-15, from its series on one turn. XLA's own does not vectorise, and is far slower."""
+    squared = (angle - 2 * jnp.pi * jnp.round(angle / (2 * jnp.pi))) ** 2
+    total = jnp.zeros(())
+    for power in reversed(range(15)):
+        total = 1 / math.factorial(2 * power) - total * squared
+    return total
 
 
 def draw_signs(key: Array, *shape: int) -> Float[Array, "..."]:

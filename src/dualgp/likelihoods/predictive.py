@@ -14,8 +14,7 @@ from dualgp.arrays import (
     ArrayLike,
     as_float,
     bucket_size,
-    is_staging,
-    is_traced,
+    is_tracing,
     require,
     require_count,
     require_x64,
@@ -84,7 +83,7 @@ class Predictive(eqx.Module):
 def for_each_row(method: Callable, likelihood: Any, rows: tuple, *shared: Any) -> Any:
     """`method(likelihood, *row, *shared)` for each row, in one jitted call and bounded memory."""
     require_x64()
-    if is_traced((likelihood, rows, shared)) or is_staging() or (count := len(rows[0])) == 0:
+    if is_tracing() or (count := len(rows[0])) == 0:
         return _map_blocks(method, likelihood, rows, shared)
     # Padded and trimmed on the host, so that a new number of rows seldom compiles.
     size = min(bucket_size(count), -(-count // _LONG) * _LONG)

@@ -17,8 +17,8 @@ from dualgp.variational_families import AbstractVariationalFamily
 class Coordinates(eqx.Module):
     """The trainable arrays of `start`, either as they are stored or freed of their units.
 
-    Free of units, positive parameters move in their logarithm, inducing inputs in steps of their
-    spacing, and means in prior standard deviations, so one step size suits data on any scale.
+    Free of units, positive parameters move in their logarithm, inducing inputs in proportion to
+    their spread, and means in prior standard deviations, so one step size suits data on any scale.
     """
 
     start: AbstractVariationalFamily
@@ -29,8 +29,11 @@ class Coordinates(eqx.Module):
         self.start, self.moves_q = start, moves_q
         self.units = _units(start, _mask(start, moves_q)) if unit_free else None
 
+    def trainable(self) -> Any:
+        return eqx.filter(self.start, _mask(self.start, self.moves_q))
+
     def initial(self) -> Any:
-        raw = eqx.filter(self.start, _mask(self.start, self.moves_q))
+        raw = self.trainable()
         if self.units is None:
             return raw
         logged = _map_positive(lambda raw: jnp.log(jax.nn.softplus(raw)), raw)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_float, is_staging, is_traced, require, require_count
+from dualgp.arrays import ArrayLike, as_float, is_traced, is_tracing, require, require_count
 from dualgp.dataset import Dataset
 from dualgp.ep import EPSolver
 from dualgp.losses import recognise
@@ -243,7 +243,7 @@ def _source(
     if num_iters is not None:
         num_iters = require_count("num_iters", num_iters, minimum=0)
     if isinstance(data, Iterable):
-        _require_host(seed)
+        _require_host()
         if wants_all:
             raise ValueError("batch_size=-1 asks for all of the rows, but train_data is a stream.")
         options = {"n_total": n_total, "batch_size": size, "num_iters": num_iters}
@@ -259,18 +259,18 @@ def _source(
         return _all_rows(data, devices), num_iters
     if isinstance(devices, OneDevice) and not data.on_disk:
         return shuffled(data, seed, size), num_iters
-    _require_host((data, seed))
+    _require_host()
     return Gathered(data, seed, size, devices), num_iters
 
 
 def _all_rows(data: Dataset, devices: AbstractDevices) -> Any:
     if not isinstance(devices, OneDevice):
-        _require_host(data)
+        _require_host()
     return all_rows(data, devices)
 
 
-def _require_host(arguments: Any) -> None:
-    if is_staging() or is_traced(arguments):
+def _require_host() -> None:
+    if is_tracing():
         raise ValueError(NEEDS_THE_HOST)
 
 

@@ -1,6 +1,8 @@
 """Pure training steps: `step(state, batch) -> (state, info)`, where a state is only arrays."""
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +12,7 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from dualgp.arrays import ArrayLike
+from dualgp.arrays import ArrayLike, is_tracing
 from dualgp.compilation import compiled, with_one_blas_thread
 from dualgp.dataset import Dataset
 from dualgp.linalg import Cholesky
@@ -23,12 +25,14 @@ from dualgp.natural_gradients import (
     update_sites,
 )
 from dualgp.objectives import check_model_and_data, conjugate_sites
+from dualgp.one_pass import one_pass
 from dualgp.parameters import log_prior, rewrap, trainable_mask
 from dualgp.posterior import Basis, Design
 from dualgp.rows import Rows
 from dualgp.sites import Sites
 from dualgp.training.coordinates import Coordinates
 from dualgp.training.programs import Program
+from dualgp.transports import Linearisation
 from dualgp.variational_families import AbstractVariationalFamily, WhitenedVariationalGaussian
 
 
@@ -100,6 +104,10 @@ def _checked(optim: Any) -> optax.GradientTransformation:
     return optim
 
 
+# A short memory, so that the huge gradients of a poor start do not slow later steps.
+_DEFAULT_OPTIM = unit_free(optax.adam(0.02, b2=0.99))
+
+
 class Optimiser(eqx.Module):
     """An Optax optimiser over a model's coordinates."""
 
@@ -108,17 +116,24 @@ class Optimiser(eqx.Module):
     update: Program
 
     def __init__(self, optim: Any, model: AbstractVariationalFamily, moves_q: bool):
-        # A short memory, so that the huge gradients of a poor start do not slow later steps.
-        optim = unit_free(optax.adam(0.02, b2=0.99)) if optim is None else _checked(optim)
+        optim = _DEFAULT_OPTIM if optim is None else _checked(optim)
         is_unit_free = isinstance(optim, UnitFree)
         self.coordinates = Coordinates(model, moves_q=moves_q, unit_free=is_unit_free)
-        params = eqx.filter_eval_shape(Coordinates.initial, self.coordinates)
-        self.init = Program(optim.init, params)
-        self.update = Program(optim.update, params, jax.eval_shape(self.init, params), params)
+        leaves, structure = jax.tree.flatten(self.coordinates.trainable())
+        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+        # What is built under a trace may hold its tracers, so it must not be remembered.
+        build = _programs.__wrapped__ if is_tracing() else _programs
+        self.init, self.update = build(optim.init, optim.update, structure, shapes)
 
     def step(self, params: Any, state: Any, gradient: Any) -> tuple[Any, Any]:
         updates, state = self.update(gradient, state, params)
         return optax.apply_updates(params, updates), state
+
+
+@functools.lru_cache(maxsize=16)
+def _programs(init: Callable, update: Callable, structure: Any, shapes: tuple) -> tuple:
+    params = jax.tree.unflatten(structure, shapes)
+    return Program(init, params), Program(update, params, jax.eval_shape(init, params), params)
 
 
 class NaturalGradientState(eqx.Module):
@@ -250,13 +265,35 @@ class GradientStep(AbstractStep):
         return GradientState(jnp.zeros((), int), params, self.optimiser.init(params))
 
     def advance(self, state: Any, batch: Dataset) -> tuple[GradientState, StepInfo]:
+        is_plain = self.loss.term is not None and not self.loss.is_collapsed
+        has_closed_form = is_plain and not self.start().stores_sites
+        differentiate = self._in_one_pass if has_closed_form else self._by_autodiff
+        loss, gradient = differentiate(state.params, batch)
+        moved = self.optimiser.step(state.params, state.optimiser, gradient)
+        return GradientState(state.iteration + 1, *moved), plain_info(loss)
+
+    def _by_autodiff(self, params: Any, batch: Dataset) -> tuple[Array, Any]:
         def total(params: Any) -> Array:
             q = self.optimiser.coordinates.model(params)
             return self.loss(q, batch) - log_prior(q)
 
-        loss, gradient = jax.value_and_grad(total)(state.params)
-        moved = self.optimiser.step(state.params, state.optimiser, gradient)
-        return GradientState(state.iteration + 1, *moved), plain_info(loss)
+        return jax.value_and_grad(total)(params)
+
+    def _in_one_pass(self, params: Any, batch: Dataset) -> tuple[Array, Any]:
+        assert self.loss.term is not None
+        coordinates, scale = self.optimiser.coordinates, -self.loss.scale
+        q, basis = coordinates.model(params), coordinates.hyperparameters(params).factorise()
+        point = Linearisation.at(basis, q.posterior(basis))
+        result = one_pass(Design(basis, Rows.of(batch)), point, self.loss.term, q.transport)
+
+        def tangent_bound(params: Any) -> Array:
+            """Has the bound's gradient in `q(u)`: the target sites stand in for the rows."""
+            posterior = coordinates.model(params).posterior(basis)
+            return scale * (result.target.expected_log(posterior) - posterior.kl())
+
+        descent = jax.tree.map(lambda part: scale * part, (result.bound, result.gradient))
+        loss, gradient = coordinates.with_priors(params, *descent)
+        return loss, jax.tree.map(jnp.add, gradient, jax.grad(tangent_bound)(params))
 
     def model_of(self, state: Any) -> AbstractVariationalFamily:
         q = self.optimiser.coordinates.model(state.params)
