@@ -21,7 +21,7 @@ import dualgp as gp
 from dualgp import ep, likelihoods
 from dualgp.compilation import compiled
 from dualgp.estimators import GPClassifier, GPRegressor
-from dualgp.estimators.recipe import default_kernel
+from dualgp.estimators.starts import default_kernel
 from dualgp.posterior import Design
 from dualgp.rows import Rows
 from dualgp.sites import RowSites

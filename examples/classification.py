@@ -18,7 +18,7 @@ rng = np.random.default_rng(0)
 # ## Two classes
 #
 # `Bernoulli` passes one latent function through the probit link. The probabilities average over
-# that function's uncertainty, so they return to one half away from the data.
+# that function's uncertainty, so they soften away from the data.
 
 # %%
 X, y = make_moons(2400, noise=0.3, random_state=0)

@@ -83,7 +83,7 @@ ax.legend()
 
 # %%
 labels = gp.Dataset(x, (np.sin(2 * x) > 0) ^ (rng.random(400) < 0.01))
-floored, moment = both_families(gp.likelihoods.Bernoulli(label_noise=1e-3))
+floored, moment = both_families(gp.likelihoods.Bernoulli(label_noise=0.01))
 unfloored = floored
 print("step  rows floored  gap with floor  gap without")
 for count in range(1, 9):

@@ -5,6 +5,7 @@
 # Johnstone and Tibshirani (2004), in its original units.
 
 # %%
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -43,11 +44,12 @@ for estimator in (regressor, LinearRegression()):
     print(f"{type(estimator).__name__}: R² = {cross_val_score(estimator, X, y).mean():.3f}")
 
 # %% [markdown]
-# `model_` is the GP itself, on standardised columns. A short lengthscale marks a column that the
-# prediction depends on strongly.
+# `model_` is the GP itself, on standardised columns. Unlike the estimator, it needs float64 turned
+# on. A short lengthscale marks a column that the prediction depends on strongly.
 
 # %%
-kernel = paramax.unwrap(regressor.model_.model.prior.kernel)
+with jax.enable_x64(True):
+    kernel = paramax.unwrap(regressor.model_.model.prior.kernel)
 lengthscales = pd.Series(np.asarray(kernel.lengthscale), regressor.feature_names_in_)
 print(lengthscales.sort_values().round(1))
 plt.show()

@@ -80,9 +80,21 @@ def test_one_row_and_a_constant_target():
     assert np.array_equal(GPClassifier(24).fit(X, ["a"] * 250).predict_proba(X), np.ones((250, 1)))
 
 
+def test_a_quick_signal_is_not_taken_for_noise():
+    x = np.random.default_rng(0).random((250, 1))
+    fitted = GPRegressor(64, random_state=0).fit(x, np.sin(30 * np.pi * x[:, 0]) + Y - F)
+    assert fitted.score(x, np.sin(30 * np.pi * x[:, 0])) > 0.98
+
+
+def test_a_constant_column_counts_once_later_rows_vary_it():
+    fitted = regressor().fit(X * [1, 0, 1], Y - X[:, 1] / 2)
+    assert error(fitted) > 0.5
+    assert error(fitted.partial_fit(X_TEST, Y_TEST)) < 0.15
+
+
 def test_a_constant_column_is_ignored():
     fitted = regressor().fit(np.c_[X[:, :2], np.full(250, 0.1)], Y)
-    assert error(fitted, np.c_[X_TEST[:, :2], np.full(1000, 0.1)]) < 0.04
+    assert error(fitted, np.c_[X_TEST[:, :2], X_TEST[:, 2]]) < 0.04
 
 
 def test_ten_rows_repeated_give_their_means_and_distinct_inducing_inputs():

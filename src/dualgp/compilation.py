@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 from threadpoolctl import ThreadpoolController
 
-from dualgp.arrays import is_tracing
+from dualgp.arrays import is_tracing, require_x64
 
 # Together these compile a training loop in 60% of the time, and run it in 85%.
 _XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
@@ -87,7 +87,12 @@ def tuned(jit: Callable, function: Callable) -> Callable:
     """`jit(function)`, with our options for XLA wherever it is the outermost call."""
     nested = jit(function)
     outermost = functools.cache(lambda: jit(function, compiler_options=_xla_options()))
-    return lambda *args: (nested if is_tracing() else outermost())(*args)
+
+    def run(*args: Any) -> Any:
+        require_x64()  # A model can outlive the scope that turned it on.
+        return (nested if is_tracing() else outermost())(*args)
+
+    return run
 
 
 def compiled(function: Callable) -> Callable:

@@ -66,7 +66,9 @@ class Prior(eqx.Module):
         return self.variance(Z).mean(-1, keepdims=True)
 
     def mean(self, X: Float[Array, "N D"]) -> Float[Array, "_ N"]:
-        return jnp.concatenate([mean(X).T for mean in self.mean_functions])
+        each = [mean(X).T for mean in self.mean_functions]
+        # A copy of a mean that has a value for every latent function gives only its own.
+        return each[0] if len(each) == 1 else jnp.stack([m[i % len(m)] for i, m in enumerate(each)])
 
 
 class JointModel(eqx.Module):
@@ -107,6 +109,13 @@ class JointModel(eqx.Module):
                 part, is_leaf=lambda node: hasattr(node, "check_columns")
             ):
                 module.check_columns(num_columns)
+        row, count = jax.ShapeDtypeStruct((1, num_columns), float), self.likelihood.num_latents
+        for mean in self.prior.mean_functions:
+            if (width := eqx.filter_eval_shape(mean, row).shape[1]) not in (1, count):
+                raise ValueError(
+                    f"mean_function gives {width} values a row, but the model has {count} latent "
+                    "function(s). Give it one value, or one for each."
+                )
 
     def check_offset(self, offset: Any) -> None:
         if offset is not None and offset.shape[1] != self.likelihood.num_latents:

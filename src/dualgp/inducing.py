@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jaxtyping import Float, Int
-from threadpoolctl import threadpool_limits
 
 from dualgp.arrays import ArrayLike, as_columns, as_inputs, require_count
+from dualgp.compilation import one_blas_thread
 
 __all__ = ["greedy_variance", "kmeans"]
 
@@ -41,7 +41,7 @@ def kmeans(X: ArrayLike, num_inducing: Any, *, key: Any = None) -> Rows:
     scale = np.sqrt(weights @ points**2 / weights.sum())
     points /= np.where(scale > 0, scale, 1.0)
 
-    with _one_blas_thread():
+    with one_blas_thread():
         seeds = _seeds(points, weights, count, rng)
         centres = _lloyd(points, weights, points[seeds]) * scale + mean + rows[0]
     # Centres can coincide once rounded to X's units. The seeds cannot, so they fill any gap.
@@ -61,13 +61,8 @@ def greedy_variance(X: ArrayLike, num_inducing: Any, kernel: Any, *, key: Any = 
     kernel.check_columns(rows.shape[1])
     if len(rows) <= count:
         return rows
-    with _one_blas_thread():
+    with one_blas_thread():
         return rows[_greedy_pivots(rows, count, kernel, rng)]
-
-
-def _one_blas_thread() -> threadpool_limits:
-    # These are many small products, and BLAS threads that wait on a busy core stall every one.
-    return threadpool_limits(1, user_api="blas")
 
 
 def _greedy_pivots(

@@ -44,13 +44,14 @@ class StepInfo(eqx.Module):
 
 
 class SiteUpdate(eqx.Module):
-    """New sites, and the loss's gradient in the hyperparameters at the old ones.
+    """New sites, and the bound and its gradient in the hyperparameters at the old ones.
 
     `lag` is the mean relative growth of `q`'s precision that a full step would bring: about zero
     once the sites have caught up with the data, and infinite if the trust region cut the step.
     """
 
     sites: Sites
+    bound: Float[Array, ""]
     gradient: Any
     info: StepInfo
     lag: Float[Array, ""]
@@ -178,7 +179,8 @@ def update_sites(
     growth = jnp.vdot(posterior.covariance, target.matrix - sites.matrix)
     return SiteUpdate(
         sites=sites.towards(target, taken),
-        gradient=jax.tree.map(lambda slope: -loss.scale * slope, gradient),
+        bound=bound,
+        gradient=gradient,
         info=StepInfo(-loss.scale * bound, taken, taken < rate, num_floored),
         lag=jnp.where(is_far, jnp.inf, growth / sites.vector.size),
     )

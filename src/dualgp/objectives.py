@@ -96,6 +96,6 @@ def require_sites(caller: str, q: Any, remedy: str) -> None:
 def require_full_data(caller: str, data: Dataset) -> None:
     if data.is_batch:
         raise ValueError(
-            f"{caller} needs all of the data at once, but got a mini-batch (batch_size or n_total "
-            "is set). Pass the full data, or use elbo with fit_natgrads."
+            f"{caller} needs all of the data at once, but got a mini-batch. Leave out n_total "
+            "and pass batch_size=-1, or use elbo with fit_natgrads."
         )

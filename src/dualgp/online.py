@@ -73,7 +73,7 @@ def _blocks(data: Dataset, can_split: bool) -> Iterator[Dataset]:
     if is_traced(data):
         yield data
         return
-    host, size = jax.tree.map(np.asarray, data), _BLOCK_ROWS if can_split else data.n
+    host, size = data.on_host(), _BLOCK_ROWS if can_split else data.n
     for start in range(0, data.n, size):
         index = np.arange(start, min(start + size, data.n))
         block = host.take(index, np.ones(len(index)))

@@ -30,7 +30,6 @@ __all__ = ["calibration", "ep_ellipse", "fit", "history", "surface"]
 _MOST_POINTS = 5000
 _SEED = 741_852_963  # A common seed would repeat the draws that simulated a user's data.
 _INDUCING = {"color": "black", "linestyle": "", "label": "Inducing inputs"}
-_LOG_LINKS = (likelihoods.Poisson, likelihoods.NegativeBinomial, likelihoods.Gamma)
 
 
 def fit(
@@ -349,7 +348,7 @@ def _quantity(likelihood: Any, data: Any) -> str:
     if _num_classes(likelihood) or isinstance(likelihood, likelihoods.Binomial):
         return "Probability"
     has_offset = data is not None and data.offset is not None
-    return "Rate" if has_offset and isinstance(likelihood, _LOG_LINKS) else "y"
+    return "Rate" if has_offset and isinstance(likelihood, likelihoods.LOG_LINKED) else "y"
 
 
 def _points(likelihood: Any, data: Any) -> tuple:
@@ -363,7 +362,7 @@ def _points(likelihood: Any, data: Any) -> tuple:
     if data.offset is None:
         return inputs, y, label
     offset = np.asarray(data.offset)[rows]
-    if isinstance(likelihood, _LOG_LINKS):
+    if isinstance(likelihood, likelihoods.LOG_LINKED):
         return inputs, y / np.exp(offset), f"{label} / exposure"
     if isinstance(likelihood, likelihoods.Gaussian | likelihoods.StudentT):
         return inputs, y - offset, f"{label} - offset"

@@ -7,6 +7,7 @@ from dense import Dual, Moment, fixed, gap, step
 from sine_problem import GRID, X, Y, build
 
 import dualgp as gp
+from dualgp.mean_functions import Constant
 from dualgp.objectives import elbo
 
 
@@ -96,6 +97,13 @@ def test_classes_in_blocks_need_no_warm_up(num_rows):
     assert np.diff(history).max() < 1e-3
     assert history[-10] - history[-1] < 1e-4 * num_rows
     assert np.mean(q.predict_y(x).probs.argmax(1) == labels) > 0.99
+
+
+def test_a_mean_can_have_a_level_for_each_output():
+    q = build(gp.likelihoods.Gaussian(num_outputs=2), mean_function=Constant([3.0, -1.0]))
+    assert np.array_equal(q.marginals([0.0])[0], [[3.0, -1.0]])
+    with pytest.raises(ValueError, match="gives 2 values a row, but the model has 1"):
+        build(mean_function=Constant([3.0, -1.0]))
 
 
 def test_outputs_with_missing_values_are_separate_fits():

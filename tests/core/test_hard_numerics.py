@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from dense import Dual, Moment, Whitened, gap, log_normal, step
+from dense import Dual, Moment, Whitened, fixed, gap, log_normal, step
 from sine_problem import GRID, X, Y, Z, build, rbf
 
 import dualgp as gp
@@ -96,3 +96,22 @@ def test_a_batch_smaller_than_the_inducing_set_learns_and_repeats():
     first, second = (train(batch_size=10, key=jax.random.key(3))[0] for _ in range(2))
     assert gap(first, second) == 0
     assert np.abs(first.marginals(X)[0] - np.sin(2 * X)).mean() < 0.06
+
+
+def test_unit_free_steps_hold_inside_a_chain_and_respect_bounds():
+    optim = optax.chain(optax.clip(1e9), gp.training.unit_free(optax.adam(0.02, b2=0.99)))
+    wide = {"x": 1e4 * X, "lengthscale": 1e4, "num_iters": 40}
+    assert gap(train(Z=1e4 * Z, optim=optim, **wide), train(Z=1e4 * Z, **wide)) < 1e-6
+    bounded = gp.parameters.SigmoidBounded(1e4 * Z[:, None], -4e4, 4e4)
+    assert train(Z=bounded, **wide)[1][-1] < train(Z=1e4 * Z, **wide)[1][-1] + 5
+
+
+def test_by_default_small_batches_end_near_the_posterior_of_all_the_rows():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-3, 3, 20_000)
+    start, data = fixed(build()), gp.Dataset(x, np.sin(2 * x) + 0.1 * rng.normal(size=len(x)))
+    q, _ = gp.fit_natgrads(
+        model=start, train_data=data, batch_size=50, num_iters=4000, verbose=False
+    )
+    mean, variance = gp.update(start, data).marginals(Z)
+    assert np.mean((q.marginals(Z)[0] - mean) ** 2 / variance) < 1

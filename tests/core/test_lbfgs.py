@@ -35,12 +35,16 @@ def test_the_tight_bound_with_a_prior_reaches_scipys_optimum():
         build(kernel=kernel, Z=COARSE),
         lambda q: (q.inducing_inputs, q.model.prior.kernel.lengthscale),
     )
-    objective, best = lambda q, data: -tight_elbo(q, data), optimize.minimize(loss, [0.0, -2.0])
+    best = optimize.minimize(loss, [0.0, -2.0])
+
+    def objective(q, data):
+        return -tight_elbo(q, data) / data.n  # The prior must shrink with it.
+
     for q, history in (
         lbfgs(start, objective=objective, tolerance=1e-9),
         gp.fit_natgrads(model=start, train_data=DATA, objective=objective, verbose=False),
     ):
-        assert history[-1] == pytest.approx(best.fun, abs=1e-4)
+        assert 500 * history[-1] == pytest.approx(best.fun, abs=1e-4)
         variance = paramax.unwrap(q).model.prior.kernel.variance
         assert np.log(variance) == pytest.approx(best.x[0], abs=1e-3)
 

@@ -151,7 +151,9 @@ def test_the_progress_bar_in_a_notebook(monkeypatch):
     ("options", "message"),
     [
         ({"check_every": 0}, "check_every must be an integer"),
-        ({"patience": 0.5}, "patience must be an integer"),
+        ({"patience": 0.5, "validation_data": gp.Dataset([0], [0])}, "patience must be an integer"),
+        ({"patience": 3}, "but there is none"),
+        ({"verbos": 0}, "fit_natgrads has no argument 'verbos'"),
         ({"callback": [print]}, "callback must be a function"),
         ({"validation_data": arrays()}, r"validation_data must be a dualgp\.Dataset"),
         ({"num_iters": -1}, "num_iters must be an integer"),

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dualgp.arrays import as_float, require, require_count
 from dualgp.dataset import Dataset
-from dualgp.estimators import recipe
+from dualgp.estimators import recipe, starts
 from dualgp.estimators.table import Scaling, merge_rows
 from dualgp.kernels import AbstractKernel
 from dualgp.likelihoods import AbstractLikelihood
@@ -81,8 +81,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         kernel, likelihood = self.kernel, self.likelihood
         if not isinstance(kernel, AbstractKernel):
             name = "rbf" if kernel is None else kernel
-            kind = look_up("kernel", name, recipe.KERNELS, AbstractKernel)
-            kernel = recipe.default_kernel(kind, X.shape[1])
+            kernel = look_up("kernel", name, starts.KERNELS, AbstractKernel)
         if not isinstance(likelihood, AbstractLikelihood):
             likelihood = self._named_likelihood()
         likelihood.check_targets(y)
@@ -91,8 +90,8 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         self.x_scaling_ = Scaling.of(X, weights)
         X, (y, mean) = self.x_scaling_.apply(X), self._prepare_targets(likelihood, y, weights)
         seed = int(check_random_state(self.random_state).randint(2**31))
-        start = recipe.initial_model(kernel, likelihood, mean, X, num_inducing, seed)
         data, callback = Dataset(X, y, weights=weights), self.callback and self._report
+        start = starts.initial_model(kernel, likelihood, mean, data, num_inducing, seed)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TrainingInterrupted)
             self.model_, history = recipe.train(start, data, num_iters, seed, callback)
@@ -110,9 +109,10 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
 
     @in_float64
     def _absorb(self, X: np.ndarray, y: np.ndarray, sample_weight: Any) -> None:
-        data = Dataset(self.x_scaling_.apply(X), y, weights=_weights(sample_weight, len(X)))
+        scaling = self.x_scaling_.widened(X)
+        data = Dataset(scaling.apply(X), y, weights=_weights(sample_weight, len(X)))
         num_inducing = require_count("num_inducing", self.num_inducing)
-        self.model_ = recipe.absorb(self.model_, data, num_inducing)
+        self.model_, self.x_scaling_ = starts.absorb(self.model_, data, num_inducing), scaling
 
     def _predictive(self, X: Any) -> Any:
         check_is_fitted(self)

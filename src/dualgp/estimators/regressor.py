@@ -28,7 +28,6 @@ _LIKELIHOODS = {
     "beta": likelihoods.Beta,
 }
 _IN_UNITS_OF_Y = likelihoods.Gaussian, likelihoods.StudentT, likelihoods.HeteroscedasticGaussian
-_LOG_LINKED = likelihoods.Poisson, likelihoods.NegativeBinomial, likelihoods.Gamma
 
 
 class GPRegressor(RegressorMixin, AbstractGP):
@@ -96,9 +95,9 @@ class GPRegressor(RegressorMixin, AbstractGP):
 
     def _prepare_targets(self, likelihood: Any, y: np.ndarray, weights: np.ndarray) -> tuple:
         if isinstance(likelihood, _IN_UNITS_OF_Y):
-            self.y_scaling_ = Scaling.of(y, weights)
+            self.y_scaling_ = Scaling.of(y, weights, if_constant=abs(y[0]) or 1.0)
             return self.y_scaling_.apply(y), 0.0
         self.y_scaling_, mean = Scaling(), np.average(y, weights=weights)
-        if isinstance(likelihood, _LOG_LINKED):
+        if isinstance(likelihood, likelihoods.LOG_LINKED):
             return y, np.log(mean or 0.5 / weights.sum())
         return y, logit(mean) if isinstance(likelihood, likelihoods.Beta) else 0.0

@@ -8,19 +8,23 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """Standardises columns. A constant one becomes zero."""
+    """Standardises columns. One with an infinite `spread` is ignored."""
 
     centre: Any = 0.0
     spread: Any = 1.0
 
     @staticmethod
-    def of(values: np.ndarray, weights: np.ndarray) -> "Scaling":
+    def of(values: np.ndarray, weights: np.ndarray, if_constant: Any = np.inf) -> "Scaling":
         shifted = values - values[0]  # Exact for timestamps, and exactly zero where constant.
         mean = np.average(shifted, axis=0, weights=weights)
         spread = np.sqrt(np.average((shifted - mean) ** 2, axis=0, weights=weights))
-        size = np.abs(values[0])
-        is_constant = spread <= 4 * np.finfo(float).eps * size
-        return Scaling(values[0] + mean, np.where(is_constant, np.where(size, size, 1.0), spread))
+        is_constant = spread <= 4 * np.finfo(float).eps * np.abs(values[0])
+        return Scaling(values[0] + mean, np.where(is_constant, if_constant, spread))
+
+    def widened(self, values: np.ndarray) -> "Scaling":
+        """With a spread for each ignored column that `values` shows to vary after all."""
+        fresh = Scaling.of(np.vstack([self.centre, values]), np.ones(1 + len(values))).spread
+        return Scaling(self.centre, np.where(np.isinf(self.spread), fresh, self.spread))
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         return (values - self.centre) / self.spread

@@ -7,6 +7,9 @@ from dualgp.likelihoods.counts import Binomial, NegativeBinomial, Poisson
 from dualgp.likelihoods.gaussian import Gaussian, HeteroscedasticGaussian
 from dualgp.likelihoods.predictive import Predictive
 
+#: The likelihoods whose mean is `exp(f)`.
+LOG_LINKED = Poisson, NegativeBinomial, Gamma
+
 __all__ = [
     "AbstractLikelihood",
     "Bernoulli",

@@ -92,7 +92,7 @@ class AbstractLikelihood(eqx.Module):
                 f"{self.num_target_columns}. {self._describe_columns()}"
             )
         if not is_traced(y):
-            self._check_values(y)
+            self.check_values(y)
 
     def expected_log_likelihood(
         self, y: ArrayLike, mean: ArrayLike, variance: ArrayLike
@@ -124,7 +124,8 @@ class AbstractLikelihood(eqx.Module):
     def _describe_columns(self) -> str:
         return f"Pass y with shape (rows, {self.num_target_columns})."
 
-    def _check_values(self, y: np.ndarray) -> None:
+    def check_values(self, y: np.ndarray) -> None:
+        """Raise on an impossible value. `y` is concrete, and has shape `(rows, columns)`."""
         require_finite("y", y, "Drop those rows.")
 
     def _target_rows(self, y: ArrayLike, num_rows: int) -> Targets:

@@ -35,8 +35,8 @@ class AbstractClassLikelihood(AbstractLikelihood):
     def _describe_columns(self) -> str:
         return "Pass one column of class labels; for one-hot rows, that is y.argmax(axis=1)."
 
-    def _check_values(self, y: np.ndarray) -> None:
-        super()._check_values(y)
+    def check_values(self, y: np.ndarray) -> None:
+        super().check_values(y)
         last = self.num_classes - 1
         labels = "0 or 1" if last == 1 else f"from 0 to {last}"
         remedy = (

@@ -80,8 +80,8 @@ class Gamma(AbstractLikelihood):
     def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
         return LOG_LINK_RADIUS
 
-    def _check_values(self, y: np.ndarray) -> None:
-        super()._check_values(y)
+    def check_values(self, y: np.ndarray) -> None:
+        super().check_values(y)
         require("y", y, y > 0, "positive for Gamma", "Model exact zeros separately.")
 
     def _bend(self, y: Row, power: Number) -> Bend:
@@ -135,8 +135,8 @@ class Beta(AbstractLikelihood):
     def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
         return LOG_LINK_RADIUS
 
-    def _check_values(self, y: np.ndarray) -> None:
-        super()._check_values(y)
+    def check_values(self, y: np.ndarray) -> None:
+        super().check_values(y)
         remedy = "Shrink exact 0s and 1s inwards, or use Binomial if y is a ratio of counts."
         require("y", y, (y > 0) & (y < 1), "strictly between 0 and 1 for Beta", remedy)
 

@@ -41,7 +41,7 @@ class Poisson(AbstractLikelihood):
     def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
         return LOG_LINK_RADIUS
 
-    def _check_values(self, y: np.ndarray) -> None:
+    def check_values(self, y: np.ndarray) -> None:
         require_counts("y", y, _RATE_REMEDY)
 
     def _bend(self, y: Row, power: Number) -> Bend:
@@ -91,7 +91,7 @@ class NegativeBinomial(AbstractLikelihood):
     def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
         return LOG_LINK_RADIUS
 
-    def _check_values(self, y: np.ndarray) -> None:
+    def check_values(self, y: np.ndarray) -> None:
         require_counts("y", y, _RATE_REMEDY)
 
     def _bend(self, y: Row, power: Number) -> Bend:
@@ -150,7 +150,7 @@ class Binomial(AbstractLikelihood):
     def _describe_columns(self) -> str:
         return "Pass np.column_stack([successes, trials]), or use Bernoulli for single trials."
 
-    def _check_values(self, y: np.ndarray) -> None:
+    def check_values(self, y: np.ndarray) -> None:
         require_counts("y", y, "Its columns are successes and trials, not proportions.")
         remedy = "The second column is the number of trials, not of failures."
         require("The successes in y", y[:, 0], y[:, 0] <= y[:, 1], "at most the trials", remedy)

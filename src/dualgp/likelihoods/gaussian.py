@@ -75,9 +75,9 @@ class Gaussian(AbstractLikelihood):
     def _describe_columns(self) -> str:
         return "Pass one column for each output, and set Gaussian(num_outputs=...) to match."
 
-    def _check_values(self, y: np.ndarray) -> None:
+    def check_values(self, y: np.ndarray) -> None:
         if self.num_outputs == 1:
-            super()._check_values(y)
+            super().check_values(y)
         require("y", y, ~np.isinf(y), "finite", "Mark a missing output with NaN.")
 
     def _sum_observed(self, y: Row, mean: Row, spread: Row | float, variance: Row) -> Scalar:

@@ -3,7 +3,8 @@
 from dualgp.training.fitting import fit, fit_ep, fit_lbfgs, fit_natgrads
 from dualgp.training.loop import TrainingDiverged, TrainingInterrupted
 from dualgp.training.monitor import Progress
-from dualgp.training.steps import GradientStep, NaturalGradientStep, unit_free
+from dualgp.training.optimisers import unit_free
+from dualgp.training.steps import GradientStep, NaturalGradientStep
 from dualgp.training.streams import StreamWarning
 
 __all__ = [

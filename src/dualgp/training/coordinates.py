@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from dualgp.compilation import compiled
-from dualgp.mean_functions import Linear
-from dualgp.parameters import PositiveReal, inverse_softplus, log_prior, trainable_mask
+from dualgp.mean_functions import Constant, Linear
+from dualgp.parameters import PositiveReal, Real, inverse_softplus, log_prior, trainable_mask
 from dualgp.posterior import Hyperparameters
 from dualgp.variational_families import AbstractVariationalFamily
 
@@ -29,11 +29,8 @@ class Coordinates(eqx.Module):
         self.start, self.moves_q = start, moves_q
         self.units = _units(start, _mask(start, moves_q)) if unit_free else None
 
-    def trainable(self) -> Any:
-        return eqx.filter(self.start, _mask(self.start, self.moves_q))
-
     def initial(self) -> Any:
-        raw = self.trainable()
+        raw = trainable(self.start, self.moves_q)
         if self.units is None:
             return raw
         logged = _map_positive(lambda raw: jnp.log(jax.nn.softplus(raw)), raw)
@@ -48,12 +45,20 @@ class Coordinates(eqx.Module):
     def hyperparameters(self, params: Any) -> Hyperparameters:
         return self.model(params).hyperparameters()
 
-    def with_priors(self, params: Any, loss: Float[Array, ""], gradient: Any) -> tuple[Array, Any]:
-        """Add the parameter priors to a loss, and turn its gradient into one in `params`."""
-        (_, penalty), pullback = eqx.filter_vjp(
-            lambda params: (self.hyperparameters(params), -log_prior(self.model(params))), params
+    def loss(self, params: Any, bound: Float[Array, ""], gradient: Any, scale: Any) -> tuple:
+        """`-scale` times a bound plus the log priors, and the gradient of that in `params`.
+
+        `gradient` is the bound's, in the hyperparameters.
+        """
+        (_, prior), pullback = eqx.filter_vjp(
+            lambda params: (self.hyperparameters(params), log_prior(self.model(params))), params
         )
-        return loss + penalty, pullback((gradient, jnp.ones(())))[0]
+        (total,) = pullback((gradient, jnp.ones(())))
+        return jax.tree.map(lambda part: -scale * part, (bound + prior, total))
+
+
+def trainable(q: AbstractVariationalFamily, moves_q: bool) -> Any:
+    return eqx.filter(q, _mask(q, moves_q))
 
 
 def _mask(q: AbstractVariationalFamily, moves_q: bool) -> Any:
@@ -85,11 +90,16 @@ def _units(q: AbstractVariationalFamily, mask: Any) -> Any:
     stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
 
     def fill(tree: Any, unit: Array) -> Any:
-        return _map_positive(jnp.ones_like, jax.tree.map(lambda _: unit, tree))
+        """Only a `Real` is stored in the data's units. Other parameters are logarithms or such."""
+
+        def at(node: Any) -> Any:
+            return jax.tree.map(lambda _: unit if isinstance(node, Real) else jnp.ones(()), node)
+
+        return jax.tree.map(at, tree, is_leaf=lambda node: isinstance(node, Real))
 
     def mean_units(mean: Any, unit: Array) -> Any:
         if not isinstance(mean, Linear):
-            return fill(mean, unit)
+            return fill(mean, unit if isinstance(mean, Constant) else jnp.ones(()))
         size = jnp.sqrt(spread**2 + hyper.Z.mean(0) ** 2)
         shape = next((leaf.shape for leaf in jax.tree.leaves(mean.weights)), (num_columns,))
         per_column = (unit / size).reshape((*shape[:1], *(1,) * len(shape[1:])))

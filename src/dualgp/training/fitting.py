@@ -1,5 +1,6 @@
 """The training functions: each builds a step and hands it to the one loop."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,7 +47,7 @@ def fit_natgrads(
     train_data: Any,
     objective: Any = None,
     optim: Any = None,
-    natgrad_lr: Any = 0.1,
+    natgrad_lr: Any = None,
     beta_floor: ArrayLike = 1e-8,
     num_iters: Any = None,
     batch_size: Any = None,
@@ -66,7 +67,8 @@ def fit_natgrads(
             the negative ELBO. Parameter priors are added to either.
         optim: Moves the stored, unconstrained parameters. The default is
             `dualgp.training.unit_free(optax.adam(0.02, b2=0.99))`.
-        natgrad_lr: The natural-gradient rate, from 0 to 1, or an Optax schedule of them.
+        natgrad_lr: The natural-gradient rate, from 0 to 1, or an Optax schedule of them. The
+            default starts at 0.1, and on mini-batches falls towards their share of the data.
         beta_floor: As for `natural_gradient_step`.
         num_iters: The number of iterations, counting any that a checkpoint holds. The default
             is 1,000, or one pass over a stream.
@@ -87,7 +89,7 @@ def fit_natgrads(
     Raises:
         TrainingDiverged: The loss stopped being finite. It holds the last finite model.
     """
-    monitor = Monitor(devices=devices_of(mesh), check_every=check_every, **monitoring)
+    monitor = _monitor("fit_natgrads", mesh, check_every, monitoring)
     source, num_iters = _source(
         model, train_data, n_total, batch_size, key, num_iters, monitor.devices
     )
@@ -123,7 +125,7 @@ def fit(
     The arguments and results are those of `fit_natgrads`. With `collapsed_elbo` as the objective
     any family will do, and it comes back holding the optimal `q(u)`.
     """
-    monitor = Monitor(devices=devices_of(mesh), check_every=check_every, **monitoring)
+    monitor = _monitor("fit", mesh, check_every, monitoring)
     source, num_iters = _source(
         model, train_data, n_total, batch_size, key, num_iters, monitor.devices
     )
@@ -137,7 +139,7 @@ def fit_lbfgs(
     train_data: Any,
     objective: Any = None,
     tolerance: ArrayLike = 1e-4,
-    num_iters: Any = _DEFAULT_ITERATIONS,
+    num_iters: Any = None,
     mesh: Any = None,
     check_every: Any = 10,
     **monitoring: Any,
@@ -151,7 +153,7 @@ def fit_lbfgs(
         train_data: A `Dataset`.
         objective: The negative of one of the bounds in `dualgp.objectives`.
         tolerance: Stop once ten trials gain less than this many nats a row.
-        num_iters: The most trials to make.
+        num_iters: The most trials to make. The default is 1,000, and warns if that is too few.
         mesh: As for `fit_natgrads`.
         check_every: As for `fit_natgrads`.
         **monitoring: As for `fit_natgrads`.
@@ -159,7 +161,7 @@ def fit_lbfgs(
     Returns:
         The trained model, and the lowest loss after each trial.
     """
-    monitor = Monitor(devices=devices_of(mesh), check_every=check_every, **monitoring)
+    monitor = _monitor("fit_lbfgs", mesh, check_every, monitoring)
     check_model_and_data(model, train_data, "train_data")
     loss = recognise(objective, model, train_data)
     if loss.term is None:
@@ -179,7 +181,7 @@ def fit_ep(
     train_data: Any,
     power: ArrayLike = 0.5,
     tolerance: ArrayLike = 1e-4,
-    num_iters: Any = _DEFAULT_ITERATIONS,
+    num_iters: Any = None,
     mesh: Any = None,
     check_every: Any = 10,
     **monitoring: Any,
@@ -190,7 +192,7 @@ def fit_ep(
     noise). `model` is a `DualVariationalGaussian` with one latent function. The other arguments
     are those of `fit_lbfgs`, and the losses returned are the negative energy.
     """
-    monitor = Monitor(devices=devices_of(mesh), check_every=check_every, **monitoring)
+    monitor = _monitor("fit_ep", mesh, check_every, monitoring)
     require_sites("fit_ep", model, "Build a DualVariationalGaussian from the same model.")
     likelihood = model.model.likelihood
     if likelihood.num_latents != 1:
@@ -224,7 +226,26 @@ def _fit_profiled(
     source = _all_rows(data, monitor.devices)
     coordinates = Coordinates(rewrap(model), moves_q=False, unit_free=True)
     step = LBFGSStep(coordinates, solver, scale, tolerance, source.batches.data.n)
-    return train(step, source, require_count("num_iters", num_iters), monitor)
+    limit = _DEFAULT_ITERATIONS if num_iters is None else require_count("num_iters", num_iters)
+    model, history = train(step, source, limit, monitor)
+    if num_iters is None and len(history) == limit and not is_tracing():
+        message = f"{caller} was still improving after {limit} trials. Pass a larger num_iters."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return model, history
+
+
+def _monitor(caller: str, mesh: Any, check_every: Any, options: dict) -> Monitor:
+    if unknown := options.keys() - {
+        "verbose",
+        "callback",
+        "validation_data",
+        "patience",
+        "checkpoint",
+    }:
+        raise TypeError(f"{caller} has no argument {min(unknown)!r}. See help(dualgp.{caller}).")
+    if "patience" in options and options.get("validation_data") is None:
+        raise ValueError("patience counts checks on validation_data, but there is none.")
+    return Monitor(devices=devices_of(mesh), check_every=check_every, **options)
 
 
 def _source(

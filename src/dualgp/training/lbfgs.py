@@ -98,7 +98,7 @@ class LBFGSStep(AbstractStep):
         return state.phase == _DONE
 
     def warn_if_unfinished(self, state: Any) -> None:
-        if self.is_done(state) and state.best.remaining > 0.1:
+        if state.best.remaining > (0.1 if self.is_done(state) else 1.0):
             warnings.warn(
                 "The sites did not converge: a further step would still move q by "
                 f"{state.best.remaining:.2g} nats. For EP, a smaller power is more stable.",
@@ -125,8 +125,7 @@ class LBFGSStep(AbstractStep):
         tree = self._unravel(params)
         design = Design(self.coordinates.hyperparameters(tree).factorise(), rows)
         solution = self.solver.solve(design, warm_start, accuracy, max_steps)
-        descent = jax.tree.map(lambda x: -self.scale * x, (solution.bound, solution.gradient))
-        loss, gradient = self.coordinates.with_priors(tree, *descent)
+        loss, gradient = self.coordinates.loss(tree, solution.bound, solution.gradient, self.scale)
         flat = _flatten(gradient)
         return Point(params, loss, flat, solution.sites, solution.warm_start, solution.remaining)
 

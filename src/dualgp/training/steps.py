@@ -1,18 +1,15 @@
 """Pure training steps: `step(state, batch) -> (state, info)`, where a state is only arrays."""
 
 import abc
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array
 
-from dualgp.arrays import ArrayLike, is_tracing
+from dualgp.arrays import ArrayLike
 from dualgp.compilation import compiled, with_one_blas_thread
 from dualgp.dataset import Dataset
 from dualgp.linalg import Cholesky
@@ -30,7 +27,7 @@ from dualgp.parameters import log_prior, rewrap, trainable_mask
 from dualgp.posterior import Basis, Design
 from dualgp.rows import Rows
 from dualgp.sites import Sites
-from dualgp.training.coordinates import Coordinates
+from dualgp.training.optimisers import Optimiser
 from dualgp.training.programs import Program
 from dualgp.transports import Linearisation
 from dualgp.variational_families import AbstractVariationalFamily, WhitenedVariationalGaussian
@@ -85,57 +82,6 @@ _advance = compiled(lambda step, state, batch: step.advance(state, batch))
 _model = compiled(lambda step, state: step.model_of(state))
 
 
-class UnitFree(optax.GradientTransformation):
-    """What `unit_free` returns."""
-
-
-def unit_free(optim: Any) -> UnitFree:
-    """Make an Optax optimiser step in coordinates that are free of the data's units.
-
-    Positive parameters then move in their logarithms, inducing inputs in proportion to their
-    spread, and means in prior standard deviations. A learning rate of 0.02 suits any data.
-    """
-    return UnitFree(*_checked(optim))
-
-
-def _checked(optim: Any) -> optax.GradientTransformation:
-    if not isinstance(optim, optax.GradientTransformation):
-        raise TypeError(f"optim must be an Optax optimiser like optax.adam(0.01), not {optim!r}.")
-    return optim
-
-
-# A short memory, so that the huge gradients of a poor start do not slow later steps.
-_DEFAULT_OPTIM = unit_free(optax.adam(0.02, b2=0.99))
-
-
-class Optimiser(eqx.Module):
-    """An Optax optimiser over a model's coordinates."""
-
-    coordinates: Coordinates
-    init: Program
-    update: Program
-
-    def __init__(self, optim: Any, model: AbstractVariationalFamily, moves_q: bool):
-        optim = _DEFAULT_OPTIM if optim is None else _checked(optim)
-        is_unit_free = isinstance(optim, UnitFree)
-        self.coordinates = Coordinates(model, moves_q=moves_q, unit_free=is_unit_free)
-        leaves, structure = jax.tree.flatten(self.coordinates.trainable())
-        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-        # What is built under a trace may hold its tracers, so it must not be remembered.
-        build = _programs.__wrapped__ if is_tracing() else _programs
-        self.init, self.update = build(optim.init, optim.update, structure, shapes)
-
-    def step(self, params: Any, state: Any, gradient: Any) -> tuple[Any, Any]:
-        updates, state = self.update(gradient, state, params)
-        return optax.apply_updates(params, updates), state
-
-
-@functools.lru_cache(maxsize=16)
-def _programs(init: Callable, update: Callable, structure: Any, shapes: tuple) -> tuple:
-    params = jax.tree.unflatten(structure, shapes)
-    return Program(init, params), Program(update, params, jax.eval_shape(init, params), params)
-
-
 class NaturalGradientState(eqx.Module):
     """`sites` are whitened by `factor`, the Cholesky factor of `Kzz` at `params`."""
 
@@ -164,17 +110,23 @@ class NaturalGradientStep(AbstractStep):
         *,
         objective: Any = None,
         optim: Any = None,
-        natgrad_lr: Any = 0.1,
+        natgrad_lr: Any = None,
         beta_floor: ArrayLike = 1e-8,
     ):
         check_model_and_data(model, train_data, "train_data")
         self.loss = natural_loss(objective, model, train_data)
         self.optimiser = Optimiser(optim, rewrap(model), moves_q=False)
-        is_schedule = callable(natgrad_lr)
-        self.natgrad_lr = Program(natgrad_lr, np.int64(0)) if is_schedule else as_rate(natgrad_lr)
+        if callable(natgrad_lr):
+            self.natgrad_lr = Program(natgrad_lr, np.int64(0))
+        else:
+            self.natgrad_lr = None if natgrad_lr is None else as_rate(natgrad_lr)
         self.beta_floor = as_floor(beta_floor, model)
 
-    def rate_at(self, iteration: Array) -> Array:
+    def rate_at(self, iteration: Array, batch: Dataset) -> Array:
+        if self.natgrad_lr is None:
+            # Sites remember about 2 / rate batches, so the rate falls until that is all the data.
+            falling = 0.1 / (1 + iteration / 400)
+            return jnp.clip(batch.n / batch.n_total, falling, 0.1)
         rate = self.natgrad_lr(iteration) if callable(self.natgrad_lr) else self.natgrad_lr
         return jnp.asarray(rate, jnp.float64)
 
@@ -189,9 +141,11 @@ class NaturalGradientStep(AbstractStep):
     def advance(self, state: Any, batch: Dataset) -> tuple[NaturalGradientState, StepInfo]:
         coordinates = self.optimiser.coordinates
         family, basis = coordinates.start, self._basis(state)
-        rate = self.rate_at(state.iteration)
+        rate = self.rate_at(state.iteration, batch)
         update = update_sites(family, basis, state.sites, batch, self.loss, rate, self.beta_floor)
-        loss, gradient = coordinates.with_priors(state.params, update.info.loss, update.gradient)
+        loss, gradient = coordinates.loss(
+            state.params, update.bound, update.gradient, self.loss.scale
+        )
         # While the sites lag far behind the data the gradient is huge and says little. At full
         # strength it would fill an adaptive optimiser's memory, and slow every later step.
         sites_move = callable(self.natgrad_lr) or rate > 0
@@ -246,13 +200,15 @@ class GradientStep(AbstractStep):
         if not self.loss.is_collapsed:
             check_sign(self.loss, model, train_data)
         # Steps of one size cannot suit the moments of u, whose scales span those of Kzz.
-        is_unit_free = optim is None or isinstance(optim, UnitFree)
+        optimiser = Optimiser(optim, model, moves_q)
+        is_unit_free = optimiser.coordinates.units is not None
         whitens = is_unit_free and moves_q and all(is_free) and self.loss.custom is None
         self.original = model if whitens else None
         self.collapsed_on = train_data if self.loss.is_collapsed and all(is_free) else None
         if whitens:
             model = _convert(model, WhitenedVariationalGaussian(model.model, model.inducing_inputs))
-        self.optimiser = Optimiser(optim, model, moves_q)
+            optimiser = Optimiser(optim, model, moves_q)
+        self.optimiser = optimiser
 
     def start(self) -> AbstractVariationalFamily:
         return self.original or self.optimiser.coordinates.start
@@ -275,25 +231,24 @@ class GradientStep(AbstractStep):
     def _by_autodiff(self, params: Any, batch: Dataset) -> tuple[Array, Any]:
         def total(params: Any) -> Array:
             q = self.optimiser.coordinates.model(params)
-            return self.loss(q, batch) - log_prior(q)
+            return self.loss(q, batch) - self.loss.scale * log_prior(q)
 
         return jax.value_and_grad(total)(params)
 
     def _in_one_pass(self, params: Any, batch: Dataset) -> tuple[Array, Any]:
         assert self.loss.term is not None
-        coordinates, scale = self.optimiser.coordinates, -self.loss.scale
+        coordinates, scale = self.optimiser.coordinates, self.loss.scale
         q, basis = coordinates.model(params), coordinates.hyperparameters(params).factorise()
         point = Linearisation.at(basis, q.posterior(basis))
         result = one_pass(Design(basis, Rows.of(batch)), point, self.loss.term, q.transport)
 
-        def tangent_bound(params: Any) -> Array:
-            """Has the bound's gradient in `q(u)`: the target sites stand in for the rows."""
+        def tangent_loss(params: Any) -> Array:
+            """Has the loss's gradient in `q(u)`: the target sites stand in for the rows."""
             posterior = coordinates.model(params).posterior(basis)
-            return scale * (result.target.expected_log(posterior) - posterior.kl())
+            return scale * (posterior.kl() - result.target.expected_log(posterior))
 
-        descent = jax.tree.map(lambda part: scale * part, (result.bound, result.gradient))
-        loss, gradient = coordinates.with_priors(params, *descent)
-        return loss, jax.tree.map(jnp.add, gradient, jax.grad(tangent_bound)(params))
+        loss, gradient = coordinates.loss(params, result.bound, result.gradient, scale)
+        return loss, jax.tree.map(jnp.add, gradient, jax.grad(tangent_loss)(params))
 
     def model_of(self, state: Any) -> AbstractVariationalFamily:
         q = self.optimiser.coordinates.model(state.params)
