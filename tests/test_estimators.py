@@ -47,7 +47,9 @@ def test_units_and_row_order_change_nothing(num_rows):
     clean = regressor().fit(X, y)
     assert error(clean) < 0.04
     lower, upper = clean.predict_interval(X_TEST, 0.95)
-    assert 0.92 < np.mean((lower < Y_TEST) & (upper > Y_TEST)) < 0.98
+    # The error of a share of 1,000 rows, and of a noise level that was learned from `num_rows`.
+    standard_error = np.hypot(np.sqrt(0.95 * 0.05 / 1000), 0.23 / np.sqrt(2 * num_rows))
+    assert abs(np.mean((lower < Y_TEST) & (upper > Y_TEST)) - 0.95) < 3 * standard_error
 
     order = np.argsort(y)
     assert np.array_equal(regressor().fit(X[order], y[order]).predict(X), clean.predict(X))

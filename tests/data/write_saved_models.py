@@ -51,8 +51,9 @@ def build():
         rng.normal(size=4),
         root,
     )
+    pooled = parameters.PositiveReal([1.1, 0.6], prior=priors.Pooled(0.2, 1.5, 0.4))
     whitened = families.WhitenedVariationalGaussian(
-        gp.gps.Prior([kernels.Matern32(1.1), kernels.RBF(2.0, 0.2)])
+        gp.gps.Prior([kernels.Matern32(pooled), kernels.RBF(2.0, 0.2)])
         * likelihoods.HeteroscedasticGaussian(0.5),
         Z,
         rng.normal(size=(4, 2)),

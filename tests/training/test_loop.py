@@ -120,9 +120,8 @@ def breaking(at, jump):
 def test_divergence_hands_over_the_last_finite_model(jump, options):
     expected, losses = natgrads(optim=breaking(99, jump), num_iters=6)
     _, one_more = natgrads(optim=breaking(99, jump), num_iters=7)
-    # The first update is skipped, as the sites are still far from the data.
     with pytest.raises(gp.TrainingDiverged, match=r"at iteration 7\. .*learning rate") as caught:
-        natgrads(optim=breaking(5, jump), **options)
+        natgrads(optim=breaking(6, jump), **options)
     assert caught.value.iteration == 7
     assert_same((caught.value.model, caught.value.history), (expected, one_more))
     assert_same(losses, np.asarray(one_more)[:6])

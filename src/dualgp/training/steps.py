@@ -101,6 +101,7 @@ class NaturalGradientStep(AbstractStep):
     optimiser: Optimiser
     loss: Loss
     natgrad_lr: Any
+    decay: Any
     beta_floor: Any
 
     def __init__(
@@ -116,19 +117,18 @@ class NaturalGradientStep(AbstractStep):
         check_model_and_data(model, train_data, "train_data")
         self.loss = natural_loss(objective, model, train_data)
         self.optimiser = Optimiser(optim, rewrap(model), moves_q=False)
-        if callable(natgrad_lr):
-            self.natgrad_lr = Program(natgrad_lr, np.int64(0))
-        else:
-            self.natgrad_lr = None if natgrad_lr is None else as_rate(natgrad_lr)
+        # A constant is the default with no decay, so that the two share compiled code.
+        natgrad_lr, decay = (0.1, 1 / 400) if natgrad_lr is None else (natgrad_lr, 0.0)
+        is_schedule, self.decay = callable(natgrad_lr), np.float64(decay)
+        self.natgrad_lr = Program(natgrad_lr, np.int64(0)) if is_schedule else as_rate(natgrad_lr)
         self.beta_floor = as_floor(beta_floor, model)
 
     def rate_at(self, iteration: Array, batch: Dataset) -> Array:
-        if self.natgrad_lr is None:
-            # Sites remember about 2 / rate batches, so the rate falls until that is all the data.
-            falling = 0.1 / (1 + iteration / 400)
-            return jnp.clip(batch.n / batch.n_total, falling, 0.1)
-        rate = self.natgrad_lr(iteration) if callable(self.natgrad_lr) else self.natgrad_lr
-        return jnp.asarray(rate, jnp.float64)
+        if callable(self.natgrad_lr):
+            return jnp.asarray(self.natgrad_lr(iteration), jnp.float64)
+        # Sites remember about 2 / rate batches, so the rate falls until that is all of the data.
+        lowest = self.natgrad_lr / (1 + self.decay * iteration)
+        return jnp.clip(batch.n / batch.n_total, lowest, self.natgrad_lr)
 
     def initial_state(self) -> NaturalGradientState:
         coordinates = self.optimiser.coordinates
