@@ -94,6 +94,19 @@ def test_a_constant_column_counts_once_later_rows_vary_it():
     assert error(fitted.partial_fit(X_TEST, Y_TEST)) < 0.15
 
 
+def test_one_wild_value_spoils_nothing():
+    X_wild, y_wild = X.copy(), Y.copy()
+    X_wild[0, 0], y_wild[1] = 9999.0, 1e6
+    assert error(regressor().fit(X_wild, Y)) < 0.04
+    assert error(regressor(likelihood="student_t").fit(X, y_wild)) < 0.04
+
+
+def test_two_columns_are_found_among_hundreds():
+    wide = np.random.default_rng(0).normal(size=(300, 500))
+    y = 2 * wide[:, 0] - wide[:, 1] + (Y_TEST - F_TEST)[:300]
+    assert GPRegressor(random_state=0).fit(wide[:100], y[:100]).score(wide[100:], y[100:]) > 0.95
+
+
 def test_a_constant_column_is_ignored():
     fitted = regressor().fit(np.c_[X[:, :2], np.full(250, 0.1)], Y)
     assert error(fitted, np.c_[X_TEST[:, :2], X_TEST[:, 2]]) < 0.04

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from scipy import linalg, stats
+from scipy import stats
 
 from dualgp import priors
 from dualgp.parameters import PositiveReal, log_prior
@@ -46,12 +46,10 @@ def test_bad_arguments_are_named(build, message):
 
 
 def test_pooled_is_normal_in_the_mean_and_student_t_in_the_deviations():
-    contrasts = linalg.null_space(np.ones((1, 5)))
-    deviations = stats.multivariate_t(np.zeros(4), 0.4**2 * np.eye(4), df=4)
     gaps = [
         priors.Pooled(0.2, 1.5, 0.4).log_prob(np.exp(logs))
         - stats.norm(0.2, 1.5).logpdf(logs.mean())
-        - deviations.logpdf(logs @ contrasts)
+        - stats.t(4, logs.mean(), 0.4).logpdf(logs).sum()
         for logs in np.random.default_rng(0).normal(size=(4, 5))
     ]
     assert np.ptp(gaps) < 1e-12

@@ -34,6 +34,12 @@ class AbstractParameter(paramax.AbstractUnwrappable):
     @abc.abstractmethod
     def unwrap(self) -> Float[Array, "..."]: ...
 
+    def __repr__(self) -> str:
+        if is_traced(self) or not all(map(eqx.is_array, jax.tree.leaves(self) or [None])):
+            return super().__repr__()
+        prior = "" if self.prior is None else f", prior={self.prior}"
+        return f"{type(self).__name__}({np.asarray(paramax.unwrap(self))}{prior})"
+
     def __check_init__(self) -> None:
         if self.prior is not None and not hasattr(self.prior, "log_prob"):
             raise TypeError(

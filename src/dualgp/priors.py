@@ -62,7 +62,7 @@ class LogNormal(_AbstractPrior):
 class Pooled(_AbstractPrior):
     """Positive values that are alike unless the data insist, such as a lengthscale per column.
 
-    The mean of their logarithms is `Normal(loc, scale)`, and the deviations from it are jointly
+    The mean of their logarithms is `Normal(loc, scale)`, and each one's deviation from it is
     Student-t, with 4 degrees of freedom and scale `spread`. This is an unnormalised density on the
     logarithms: on the values themselves, each extra column would drag the mode towards zero.
     """
@@ -75,9 +75,8 @@ class Pooled(_AbstractPrior):
 
     def log_prob(self, value: ArrayLike) -> Float[Array, ""]:
         logs = jnp.log(jnp.asarray(value))
-        scatter = jnp.sum((logs - logs.mean()) ** 2) / (4 * self.spread**2)
-        centre = _log_normal(logs.mean() - self.loc, self.scale)
-        return centre - (3 + logs.size) / 2 * jnp.log1p(scatter)
+        deviations = jnp.log1p(((logs - logs.mean()) / self.spread) ** 2 / 4)
+        return _log_normal(logs.mean() - self.loc, self.scale) - 2.5 * deviations.sum()
 
 
 @dataclasses.dataclass(frozen=True)

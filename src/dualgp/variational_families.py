@@ -59,6 +59,10 @@ class AbstractVariationalFamily(eqx.Module):
         """The joint Gaussian over the latent function at `X`."""
         return _condition(self)(X)
 
+    def predict(self, X: ArrayLike) -> LatentGaussian:
+        """`q(X)`, by GPJax's name for it."""
+        return self(X)
+
     def predict_y(self, X: ArrayLike, *, offset: ArrayLike = None, **options: Any) -> Any:
         """The distribution of new observations. `options`, like `trials`, go to the likelihood."""
         return _condition(self).predict_y(X, offset=offset, **options)

@@ -60,12 +60,6 @@ def test_classification_stops_at_a_stationary_point_with_converged_sites():
     assert max(np.abs(leaf).max() for leaf in jax.tree.leaves(gradient)) < 0.02
 
 
-def test_a_start_that_is_wrong_by_orders_of_magnitude():
-    start = build(gp.likelihoods.Gaussian(1.0), Z=np.linspace(-3, 3, 20))
-    _, scaled = lbfgs(start, gp.Dataset(X, 1e4 * Y))
-    assert scaled[-1] - 500 * np.log(1e4) == pytest.approx(float(lbfgs(start)[1][-1]), abs=2)
-
-
 def test_a_deep_kernel_learns_a_step_that_its_base_cannot():
     data = gp.Dataset(X, np.sign(X) + Y - np.sin(2 * X))
     network = eqx.nn.MLP(1, 1, 8, 1, activation=jax.nn.tanh, key=jax.random.key(0))
@@ -74,3 +68,18 @@ def test_a_deep_kernel_learns_a_step_that_its_base_cannot():
         for kernel in (gp.kernels.Deep(gp.kernels.RBF(), network), gp.kernels.RBF())
     )
     assert deep < plain - 100
+
+
+@pytest.mark.parametrize("fit", [gp.fit_lbfgs, gp.fit_natgrads])
+def test_a_start_in_the_wrong_units_trains_as_if_it_were_in_the_right_ones(fit):
+    kernel = gp.kernels.RBF() * gp.kernels.Matern52(5.0) * 1.0
+    start = build(gp.likelihoods.Gaussian(), kernel=kernel, Z=np.linspace(-3, 3, 20))
+
+    def losses(units, q=start):
+        q, history = fit(model=q, train_data=gp.Dataset(X, units * Y), verbose=False)
+        return q, history - 500 * np.log(units)
+
+    (q, large), (_, small), (_, plain) = losses(1e5), losses(1e-5), losses(1.0)
+    assert large[0] == pytest.approx(float(small[0]), abs=1e-6)
+    assert max(large[-1], small[-1]) < plain[-1] + 2
+    assert losses(1e5, q)[1][0] == pytest.approx(float(large[-1]), abs=0.5)

@@ -87,7 +87,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         likelihood.check_targets(y)
 
         X, y, weights = merge_rows(X, y, _weights(sample_weight, len(X)))
-        self.x_scaling_ = Scaling.of(X, weights)
+        self.x_scaling_ = Scaling.of_inputs(X, weights)
         X, (y, mean) = self.x_scaling_.apply(X), self._prepare_targets(likelihood, y, weights)
         seed = int(check_random_state(self.random_state).randint(2**31))
         data, callback = Dataset(X, y, weights=weights), self.callback and self._report

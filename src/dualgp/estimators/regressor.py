@@ -27,7 +27,6 @@ _LIKELIHOODS = {
     "gamma": likelihoods.Gamma,
     "beta": likelihoods.Beta,
 }
-_IN_UNITS_OF_Y = likelihoods.Gaussian, likelihoods.StudentT, likelihoods.HeteroscedasticGaussian
 
 
 class GPRegressor(RegressorMixin, AbstractGP):
@@ -94,8 +93,10 @@ class GPRegressor(RegressorMixin, AbstractGP):
         return look_up("likelihood", name, _LIKELIHOODS, likelihoods.AbstractLikelihood)()
 
     def _prepare_targets(self, likelihood: Any, y: np.ndarray, weights: np.ndarray) -> tuple:
-        if isinstance(likelihood, _IN_UNITS_OF_Y):
-            self.y_scaling_ = Scaling.of(y, weights, if_constant=abs(y[0]) or 1.0)
+        if likelihood.noise_field is not None:
+            # Only noise with heavy tails can leave wild targets out of their scale.
+            measure = Scaling.of if likelihood.log_concave else Scaling.of_bulk
+            self.y_scaling_ = measure(y, weights, if_constant=abs(y[0]) or 1.0)
             return self.y_scaling_.apply(y), 0.0
         self.y_scaling_, mean = Scaling(), np.average(y, weights=weights)
         if isinstance(likelihood, likelihoods.LOG_LINKED):

@@ -52,7 +52,7 @@ def initial_model(
 def default_kernel(kind: Callable, num_columns: int, shrink: float = 1.0) -> Any:
     """A lengthscale for each column. They are pooled, or a small table would overfit them."""
     usual = _usual_lengthscale(num_columns)
-    pooled = Pooled(math.log(usual), 2.0, 0.5)
+    pooled = Pooled(math.log(usual), 2.0, 0.3)
     # Its mode is 1, and it keeps the variance finite on constant targets and separable classes.
     variance = PositiveReal(1.0, LogNormal(4.0, 2.0))
     return kind(PositiveReal(np.full(num_columns, shrink * usual), pooled), variance)

@@ -8,10 +8,14 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """Standardises columns. One with an infinite `spread` is ignored."""
+    """Standardises columns. One with an infinite `spread` is ignored.
+
+    Standardised values beyond `limit` grow only with their logarithm.
+    """
 
     centre: Any = 0.0
     spread: Any = 1.0
+    limit: Any = np.inf
 
     @staticmethod
     def of(values: np.ndarray, weights: np.ndarray, if_constant: Any = np.inf) -> "Scaling":
@@ -21,15 +25,40 @@ class Scaling:
         is_constant = spread <= 4 * np.finfo(float).eps * np.abs(values[0])
         return Scaling(values[0] + mean, np.where(is_constant, if_constant, spread))
 
+    @staticmethod
+    def of_bulk(values: np.ndarray, weights: np.ndarray, if_constant: Any = np.inf) -> "Scaling":
+        """As `of`, but without the tails of a column whose spread is nearly all in them."""
+        whole, step = Scaling.of(values, weights, if_constant), 1 + len(values) // 4096
+        values, weights = values[::step], weights[::step]
+        ends = np.quantile(values, [0.025, 0.975], axis=0, weights=weights, method="inverted_cdf")
+        bulk = Scaling.of(np.clip(values, *ends), weights)
+        is_wild = 3 * bulk.spread < whole.spread
+        return Scaling(
+            np.where(is_wild, bulk.centre, whole.centre),
+            np.where(is_wild, bulk.spread, whole.spread),
+        )
+
+    @staticmethod
+    def of_inputs(X: np.ndarray, weights: np.ndarray) -> "Scaling":
+        """As `of_bulk`, with those tails drawn in, so that they do not decide where Z goes."""
+        bulk = Scaling.of_bulk(X, weights)
+        is_wild = bulk.spread < Scaling.of(X, weights).spread
+        return dataclasses.replace(bulk, limit=np.where(is_wild, 5.0, np.inf))
+
     def widened(self, values: np.ndarray) -> "Scaling":
         """With a spread for each ignored column that `values` shows to vary after all."""
         fresh = Scaling.of(np.vstack([self.centre, values]), np.ones(1 + len(values))).spread
-        return Scaling(self.centre, np.where(np.isinf(self.spread), fresh, self.spread))
+        return dataclasses.replace(self, spread=np.where(np.isinf(self.spread), fresh, self.spread))
 
     def apply(self, values: np.ndarray) -> np.ndarray:
-        return (values - self.centre) / self.spread
+        scaled = (values - self.centre) / self.spread
+        if np.isinf(self.limit).all():
+            return scaled
+        within = np.clip(scaled, -self.limit, self.limit)
+        return within + np.sign(scaled) * np.log1p(np.abs(scaled - within))
 
     def undo(self, values: Any) -> np.ndarray:
+        """For targets, which have no `limit`."""
         return self.centre + self.spread * np.asarray(values)
 
 

@@ -79,6 +79,11 @@ class AbstractLikelihood(eqx.Module):
         """Whether y is a whole number, as the ends of its intervals then are."""
         return False
 
+    @property
+    def noise_field(self) -> str | None:
+        """If y is f plus noise, the name of the parameter that gives the noise its units."""
+        return None
+
     def trust_radius(self, prior_stddev: Float[Array, " L"]) -> Row | float:
         """The furthest that one natural step may move the latent mean."""
         return LOG_LINK_RADIUS * jnp.maximum(1.0, prior_stddev)

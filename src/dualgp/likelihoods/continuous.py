@@ -22,6 +22,8 @@ class StudentT(AbstractLikelihood):
     degrees_of_freedom: Learnable = learnable(PositiveReal, "degrees_of_freedom", default=4.0)
     scale: Learnable = learnable(PositiveReal, "scale", default=1.0)
 
+    noise_field = "scale"
+
     def __check_init__(self) -> None:
         require_scalars(self, "degrees_of_freedom", "scale")
 

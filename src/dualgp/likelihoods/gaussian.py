@@ -34,6 +34,7 @@ class Gaussian(AbstractLikelihood):
     obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev")
 
     conjugate = True
+    noise_field = "obs_stddev"
     log_concave = True
 
     def __init__(self, obs_stddev: ArrayLike = 1.0, num_outputs: Any = 1):
@@ -117,6 +118,7 @@ class HeteroscedasticGaussian(AbstractLikelihood):
     obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev", default=1.0)
 
     num_latents = 2
+    noise_field = "obs_stddev"
     shares_kernel = False
     log_concave = True
 

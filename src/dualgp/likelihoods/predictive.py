@@ -47,6 +47,9 @@ class Predictive(eqx.Module):
     def variance(self) -> Float[Array, "N *outputs"]:
         return for_each_row(type(self.likelihood)._variance, self.likelihood, self._rows)
 
+    def stddev(self) -> Float[Array, "N *outputs"]:
+        return jnp.sqrt(self.variance)
+
     @property
     def probs(self) -> Float[Array, "N classes"]:
         """The probability of each class."""

@@ -29,6 +29,7 @@ from dualgp.training.lbfgs import LBFGSStep
 from dualgp.training.loop import NEEDS_THE_HOST, train
 from dualgp.training.monitor import Monitor
 from dualgp.training.programs import Program
+from dualgp.training.rescaling import in_units_of
 from dualgp.training.shuffling import seed_of
 from dualgp.training.steps import GradientStep, NaturalGradientStep
 from dualgp.training.streams import Stream
@@ -94,7 +95,7 @@ def fit_natgrads(
         model, train_data, n_total, batch_size, key, num_iters, monitor.devices
     )
     step = NaturalGradientStep(
-        model,
+        in_units_of(model, train_data) if optim is None else model,
         source.example,
         objective=objective,
         optim=optim,
@@ -224,7 +225,7 @@ def _fit_profiled(
     tolerance = as_float("tolerance", tolerance).reshape(())
     require("tolerance", tolerance, tolerance >= 0, "non-negative")
     source = _all_rows(data, monitor.devices)
-    coordinates = Coordinates(rewrap(model), moves_q=False, unit_free=True)
+    coordinates = Coordinates(rewrap(in_units_of(model, data)), moves_q=False, unit_free=True)
     step = LBFGSStep(coordinates, solver, scale, tolerance, source.batches.data.n)
     limit = _DEFAULT_ITERATIONS if num_iters is None else require_count("num_iters", num_iters)
     model, history = train(step, source, limit, monitor)

@@ -154,7 +154,7 @@ class Monitor:
             bar.set_postfix({"loss": f"{info.loss[-1]:.6g}", **shown}, refresh=False)
             bar.update(len(info.loss))
 
-        with tqdm(total=total, initial=done) as bar:
+        with tqdm(total=total, initial=done, smoothing=0) as bar:
             yield report
             bar.total = bar.n  # Stopping early is not a failure, which a notebook shows in red.
 

@@ -66,4 +66,8 @@ def _programs(init: Callable, update: Callable, structure: Any, shapes: tuple) -
     params = jax.tree.unflatten(structure, shapes)
     state = jax.eval_shape(init, params)
     is_marked = any(map(is_mark, jax.tree.leaves(state, is_leaf=is_mark)))
-    return Program(init, params), Program(update, params, state, params), is_marked
+    try:
+        return Program(init, params), Program(update, params, state, params), is_marked
+    except TypeError as error:
+        error.add_note("optim gets only gradients and parameters. For L-BFGS, use fit_lbfgs.")
+        raise
