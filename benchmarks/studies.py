@@ -188,11 +188,10 @@ def one_sweep(q: Any, data: Any, sites: Any) -> Any:
 def calls_on(case: Case, file: Path) -> dict[str, Callable]:
     arrays = synthetic(case)
     X, y = arrays["X"], arrays["y"]
-    start = untrained(X, likelihoods.Bernoulli(), case.inducing)
+    q = untrained(X, likelihoods.Bernoulli(), case.inducing)
     data, new = gp.Dataset(X, y), gp.Dataset(X[:100], y[:100])
-    q = gp.update(start, new)
     variational, hyper = gp.natural_gradients.partition_variational(q)
-    five = {"model": start, "train_data": data, "num_iters": 5, "verbose": False}
+    five = {"model": q, "train_data": data, "num_iters": 5, "verbose": False}
     return {
         "natural step on every row": lambda: gp.natural_gradients.natural_gradient_step(
             variational, hyper, data, None, 0.5
