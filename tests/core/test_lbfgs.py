@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import paramax
 import pytest
-from dense import Moment, gap, log_normal, steps
+from dense import Dual, Moment, gap, log_normal, steps
 from scipy import optimize, stats
 from sine_problem import X, Y, build, whitened
 
@@ -70,10 +70,10 @@ def test_a_deep_kernel_learns_a_step_that_its_base_cannot():
     assert deep < plain - 100
 
 
-@pytest.mark.parametrize("fit", [gp.fit_lbfgs, gp.fit_natgrads])
-def test_a_start_in_the_wrong_units_trains_as_if_it_were_in_the_right_ones(fit):
+@pytest.mark.parametrize(("fit", "family"), [(gp.fit_lbfgs, Dual), (gp.fit_natgrads, Moment)])
+def test_a_start_in_the_wrong_units_trains_as_if_it_were_in_the_right_ones(fit, family):
     kernel = gp.kernels.RBF() * gp.kernels.Matern52(5.0) * 1.0
-    start = build(gp.likelihoods.Gaussian(), kernel=kernel, Z=np.linspace(-3, 3, 20))
+    start = build(gp.likelihoods.Gaussian(), family, kernel, Z=np.linspace(-3, 3, 20))
 
     def losses(units, q=start):
         q, history = fit(model=q, train_data=gp.Dataset(X, units * Y), verbose=False)

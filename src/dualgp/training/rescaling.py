@@ -42,11 +42,12 @@ def _is_free(node: Any) -> bool:
 def _rescaled(q: Any, sample: Dataset, field: str) -> Any:
     rows, hyper = Rows.of(sample), q.hyperparameters()
     _, mean, variance = hyper.prior_at(rows)
+    errors = jnp.abs(sample.y[:, 0] - mean[0])
     # Of absolute errors, which an outlier inflates far less than it does their squares.
-    size = 1.25 * jnp.average(jnp.abs(sample.y[:, 0] - mean[0]), weights=rows.weight)
+    size = 1.25 * jnp.average(errors, weights=rows.weight)
     noise = getattr(hyper.model.likelihood, field).mean()
     total = jnp.sqrt(variance.mean() + noise**2)
-    is_off = (size > _MISMATCH * total) | (noise > _MISMATCH * size)
+    is_off = (size > _MISMATCH * total) | (noise > _MISMATCH * errors.max())
 
     def log_variance(kernel: Any) -> jax.Array:
         prior = eqx.tree_at(lambda prior: prior.kernel, hyper.model.prior, paramax.unwrap(kernel))
@@ -70,8 +71,15 @@ def _rescaled(q: Any, sample: Dataset, field: str) -> Any:
     factors = (jnp.where(part > 1e-9, factor ** (2 / degree), 1.0) for part in elasticities)
     nodes = [times(node, next(factors)) if _is_free(node) else node for node in nodes]
     noise_of = operator.attrgetter(f"model.likelihood.{field}")
-    return eqx.tree_at(
+    scaled = eqx.tree_at(
         lambda q: (q.model.prior.kernel, noise_of(q)),
         q,
         (jax.tree.unflatten(structure, nodes), times(noise_of(q), factor)),
+    )
+    if q.stores_sites:
+        return scaled
+    # Moments that were the prior's must become the new prior's.
+    carried = scaled.with_sites(scaled.hyperparameters().factorise(), q.sites(hyper.factorise()))
+    return jax.tree.map(
+        lambda new, old: jnp.where(factor == 1, old, new) if eqx.is_array(old) else old, carried, q
     )
