@@ -169,6 +169,12 @@ def test_partial_fit_learns_from_more_rows_and_follows_a_drift():
     assert np.abs(drifting.predict(x) - np.sin(2 * x[:, 0])).mean() < 0.03
 
 
+def test_mini_batch_training_obeys_a_count_and_a_callback():
+    X, y, _ = table(3000)
+    assert regressor(num_iters=251).fit(X, y).n_iter_ == 251
+    assert regressor(callback=lambda fitted: fitted.n_iter_ == 100).fit(X, y).n_iter_ == 100
+
+
 def test_ctrl_c_keeps_the_model_and_still_stops_the_caller():
     def interrupt(fitted):
         if fitted.n_iter_ == 20:

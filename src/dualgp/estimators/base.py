@@ -20,6 +20,7 @@ from dualgp.estimators.table import Scaling, merge_rows
 from dualgp.kernels import AbstractKernel
 from dualgp.likelihoods import AbstractLikelihood
 from dualgp.training import TrainingInterrupted
+from dualgp.training.monitor import asks_to_stop
 
 
 def in_float64(method: Callable) -> Callable:
@@ -90,22 +91,22 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         self.x_scaling_ = Scaling.of_inputs(X, weights)
         X, (y, mean) = self.x_scaling_.apply(X), self._prepare_targets(likelihood, y, weights)
         seed = int(check_random_state(self.random_state).randint(2**31))
-        data, callback = Dataset(X, y, weights=weights), self.callback and self._report
+        data = Dataset(X, y, weights=weights)
         start = starts.initial_model(kernel, likelihood, mean, data, num_inducing, seed)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", TrainingInterrupted)
-            self.model_, history = recipe.train(start, data, num_iters, seed, callback)
-        self.history_, self.n_iter_ = np.asarray(history), len(history)
-        for warning in caught:
-            if warning.category is TrainingInterrupted:
-                raise KeyboardInterrupt  # The model is kept, but a grid search must stop too.
-            warnings.warn(warning.message, stacklevel=4)
-        self.model_ = recipe.settle(self.model_, data)
+        try:
+            with warnings.catch_warnings(action="error", category=TrainingInterrupted):
+                model, history = recipe.train(start, data, num_iters, seed, self._report)
+        except TrainingInterrupted as interrupted:
+            self.model_ = interrupted.model
+            raise KeyboardInterrupt from None  # The model is kept, but a grid search must stop too.
+        self.model_, self.history_, self.n_iter_ = recipe.settle(model, data), history, len(history)
 
-    def _report(self, progress: Any) -> Any:
-        self.model_, self.history_ = progress.model, progress.info.loss
-        self.n_iter_ = progress.iteration
-        return self.callback(self)
+    def _report(self, progress: Any, history: np.ndarray) -> bool:
+        self.history_, self.n_iter_ = history, len(history)
+        if self.callback is None:
+            return False
+        self.model_ = progress.model
+        return asks_to_stop(self.callback(self))
 
     @in_float64
     def _absorb(self, X: np.ndarray, y: np.ndarray, sample_weight: Any) -> None:

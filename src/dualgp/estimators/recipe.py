@@ -1,5 +1,6 @@
 """The estimators' choice of training method, by size and likelihood."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,43 +11,66 @@ from dualgp.arrays import bucket_size
 from dualgp.dataset import Dataset
 from dualgp.natural_gradients import natural_gradient_step, partition_variational
 from dualgp.objectives import elbo, tight_elbo
-from dualgp.training import fit_lbfgs, fit_natgrads, unit_free
+from dualgp.training import Progress, fit_lbfgs, fit_natgrads, unit_free
 from dualgp.variational_families import DualVariationalGaussian
 
 _MOST_FOR_LBFGS = 2048  # Rows times latent functions. Beyond it, mini-batches get there sooner.
+_WINDOW, _MOST_STEADY = 100, 2500  # Iterations.
+_ENOUGH_GAIN = 0.01  # Nats a row, from one window to the next.
 _MOST_AVERAGED = 65_536  # About how many rows the sites remember once their rate has decayed.
 
 
 def train(
-    q: DualVariationalGaussian, data: Dataset, num_iters: Any, seed: int, callback: Any
-) -> tuple[Any, Any]:
-    likelihood = q.model.likelihood
+    q: Any, data: Dataset, num_iters: Any, seed: int, report: Callable
+) -> tuple[Any, np.ndarray]:
+    """`report(progress, history)` is called now and then, and stops training by returning True."""
+    likelihood, padded = q.model.likelihood, data.padded(_shared_size(data.n))
     bound = tight_elbo if likelihood.conjugate else elbo
-    padded = data.padded(_shared_size(data.n))
     options: dict[str, Any] = {
-        "model": q,
         "train_data": padded,
         "objective": lambda q, data: -bound(q, data),
-        "callback": callback,
         "verbose": False,
     }
-    batch_size = max(512, 2 * q.num_inducing)
-    if padded.n * likelihood.num_latents <= _MOST_FOR_LBFGS or padded.n <= batch_size:
-        return fit_lbfgs(**options, tolerance=3e-4, num_iters=num_iters)
+    batch_size, history = max(512, 2 * q.num_inducing), np.zeros(0)
 
-    num_iters = num_iters or int(np.clip(padded.n // batch_size, 600, 5000))
-    half = num_iters // 2
-    # The hyperparameters come to rest just before the end, while the sites average ever more rows.
-    step_size = optax.linear_schedule(0.05, 0.0, 1 + num_iters * 9 // 20, transition_begin=half)
-    return fit_natgrads(
-        **options,
-        optim=unit_free(optax.adam(step_size, b2=0.99)),
-        natgrad_lr=optax.exponential_decay(0.3, num_iters - half, 1 / 30, transition_begin=half),
-        num_iters=num_iters,
-        batch_size=batch_size,
-        key=np.array([0, seed], np.uint32),
-        check_every=max(1, num_iters // 12),
-    )
+    def is_stopped(progress: Progress) -> bool:
+        return report(progress, np.append(history, progress.info.loss))
+
+    if padded.n * likelihood.num_latents <= _MOST_FOR_LBFGS or padded.n <= batch_size:
+        q, losses = fit_lbfgs(
+            model=q, **options, tolerance=3e-4, num_iters=num_iters, callback=is_stopped
+        )
+        return q, np.asarray(losses)
+
+    def run(count: int, steady: int, callback: Callable) -> tuple[Any, Any]:
+        """After `steady` iterations, the hyperparameters slow to a stop and the sites average."""
+        step_size = optax.linear_schedule(0.05, 0.0, 1 + count * 9 // 10, transition_begin=steady)
+        return fit_natgrads(
+            model=q,
+            **options,
+            optim=unit_free(optax.adam(step_size, b2=0.99)),
+            natgrad_lr=optax.exponential_decay(0.3, count, 1 / 30, transition_begin=steady),
+            num_iters=count,
+            batch_size=batch_size,
+            key=np.array([len(history), seed], np.uint32),
+            check_every=_WINDOW,
+            callback=callback,
+        )
+
+    def has_levelled(progress: Progress) -> bool:
+        stops.append(is_stopped(progress))
+        means = progress.info.loss.reshape(-1, _WINDOW).mean(1) if num_iters is None else []
+        return stops[-1] or (len(means) > 1 and means[-2] - means[-1] < enough)
+
+    stops: list[bool] = []
+    enough = _ENOUGH_GAIN * np.sum(np.asarray(data.weights))
+    most = _MOST_STEADY if num_iters is None else -(-num_iters // 2)
+    q, history = run(most, most, has_levelled)
+    rest = max(3 * _WINDOW, len(history)) if num_iters is None else num_iters - most
+    if rest == 0 or stops[-1]:
+        return q, np.asarray(history)
+    q, losses = run(rest, 1, is_stopped)
+    return q, np.append(history, losses)
 
 
 def settle(q: DualVariationalGaussian, data: Dataset) -> Any:

@@ -40,7 +40,7 @@ class GPRegressor(RegressorMixin, AbstractGP):
         likelihood: `"gaussian"` (the default), `"student_t"` or `"heteroscedastic"`, which see
             standardised targets; `"poisson"`, `"negative_binomial"`, `"gamma"` or `"beta"`, which
             see them as they are; or a likelihood to start from.
-        num_iters: Training iterations. By default this follows from the size of the table.
+        num_iters: Training iterations. By default it stops when the loss levels off.
         random_state: Fixes the first inducing inputs and the order of the batches.
         callback: Called with the partly fitted estimator now and then. `True` stops training.
 

@@ -52,7 +52,11 @@ class TrainingDiverged(FloatingPointError):
 
 
 class TrainingInterrupted(UserWarning):
-    """Ctrl-C ended training, and the model so far was returned."""
+    """Ctrl-C ended training. The model so far is returned, and is this warning's `model` too."""
+
+    def __init__(self, message: str, model: Any = None):
+        super().__init__(message)
+        self.model = model
 
 
 def train(
@@ -72,6 +76,7 @@ def train(
                 f"The checkpoint is at iteration {run.iteration}, past num_iters={num_iters}. "
                 "num_iters is the total, counting those that the checkpoint holds."
             )
+        is_interrupted = False
         try:
             _train_on_host(step, source, num_iters, monitor, run)
             if run.iteration > run.checked_at:
@@ -82,11 +87,13 @@ def train(
                 run = last
         except KeyboardInterrupt:
             monitor.save(run)
+            is_interrupted = True
+        model = step.model(run.best_state if np.isfinite(run.best_score) else run.state)
+        if is_interrupted:
             message = f"Interrupted at iteration {run.iteration}: returning the model so far."
-            warnings.warn(message, TrainingInterrupted, stacklevel=3)
+            warnings.warn(TrainingInterrupted(message, model), stacklevel=3)
         else:
             step.warn_if_unfinished(run.state)
-        model = step.model(run.best_state if np.isfinite(run.best_score) else run.state)
         return model, jax.device_put(run.info.loss)
 
 

@@ -131,7 +131,7 @@ class Monitor:
             self.save(run)
         if self.callback is None:
             return False
-        return _is_true(self.callback(Progress(run.iteration, run.info, score, build_model)))
+        return asks_to_stop(self.callback(Progress(run.iteration, run.info, score, build_model)))
 
     def save(self, run: Run) -> None:
         if self.checkpoint is not None and self.devices.is_leader:
@@ -159,7 +159,7 @@ class Monitor:
             bar.total = bar.n  # Stopping early is not a failure, which a notebook shows in red.
 
 
-def _is_true(value: Any) -> bool:
+def asks_to_stop(value: Any) -> bool:
     """Only True stops: a callback that ends in a plotting or logging call returns other things."""
     if not isinstance(value, bool | np.generic | np.ndarray | jax.Array):
         return False
