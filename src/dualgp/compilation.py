@@ -9,6 +9,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from dualgp.arrays import is_tracing, require_x64
@@ -19,7 +20,7 @@ _LARGE_FACTOR = 160  # Below this size, threads in LAPACK cost less than two hos
 
 _lock = threading.Lock()
 _holders: set[Any] = set()
-_limit = contextlib.ExitStack()
+_limiter: list[Any] = []  # Not entered as a context, which would tie it to one thread.
 
 
 @functools.cache
@@ -42,11 +43,11 @@ def one_blas_thread() -> Iterator[None]:
 def _hold_limit(holder: Any, is_held: bool) -> None:
     """The limit lasts while anything holds it. Holding or letting go twice changes nothing."""
     with _lock:
-        if is_held and not _holders:
-            _limit.enter_context(_blas().limit(limits=1))
         (_holders.add if is_held else _holders.discard)(holder)
-        if not _holders:
-            _limit.close()
+        if _holders and not _limiter:
+            _limiter.append(_blas().limit(limits=1))
+        elif _limiter and not _holders:
+            _limiter.pop().restore_original_limits()
 
 
 def with_one_blas_thread(function: Callable, size: int, *args: Any) -> Any:
@@ -57,15 +58,20 @@ def with_one_blas_thread(function: Callable, size: int, *args: Any) -> Any:
     if size < _LARGE_FACTOR or not is_tracing() or jax.default_backend() != "cpu":
         return function(*args)
 
-    def once_ready(tree: Any, is_held: bool) -> None:
-        # A callback runs as soon as its arguments exist, so it takes an entry of every array.
+    def token(tree: Any) -> Any:
+        """A callback runs once its argument exists, so this takes an entry of every array."""
         arrays = filter(eqx.is_inexact_array, jax.tree.leaves(tree))
-        token = sum(array.ravel()[:1].sum() for array in arrays)
-        jax.debug.callback(lambda _: _hold_limit("compiled code", is_held), token)
+        return jax.lax.stop_gradient(sum(array.ravel()[:1].sum() for array in arrays))
 
-    once_ready(args, True)
+    def hold(_: Any) -> np.float64:
+        _hold_limit("compiled code", True)
+        return np.float64(0)
+
+    shape = jax.ShapeDtypeStruct((), np.float64)
+    held = jax.pure_callback(hold, shape, token(args), vmap_method="sequential")
     result = function(*args)
-    once_ready(result, False)
+    # Waiting for `held` too, or XLA could set the limit after lifting it, and so for good.
+    jax.debug.callback(lambda _: _hold_limit("compiled code", False), token((held, result)))
     return result
 
 

@@ -57,13 +57,14 @@ def train(
             callback=callback,
         )
 
+    stops: list[bool] = []
+    enough = _ENOUGH_GAIN * np.sum(np.asarray(data.weights))
+
     def has_levelled(progress: Progress) -> bool:
         stops.append(is_stopped(progress))
         means = progress.info.loss.reshape(-1, _WINDOW).mean(1) if num_iters is None else []
-        return stops[-1] or (len(means) > 1 and means[-2] - means[-1] < enough)
+        return stops[-1] or bool(len(means) > 1 and means[-2] - means[-1] < enough)
 
-    stops: list[bool] = []
-    enough = _ENOUGH_GAIN * np.sum(np.asarray(data.weights))
     most = _MOST_STEADY if num_iters is None else -(-num_iters // 2)
     q, history = run(most, most, has_levelled)
     rest = max(3 * _WINDOW, len(history)) if num_iters is None else num_iters - most

@@ -62,7 +62,8 @@ def _rescaled(q: Any, sample: Dataset, field: str) -> Any:
         for node, slope in zip(filter(_is_free, nodes), filter(_is_free, slopes), strict=True)
     ]
     degree = sum(jnp.maximum(part, 0.0).sum() for part in elasticities) + jnp.zeros(())
-    factor = jnp.where(is_off & (size > 0) & (degree > 0.99), size / total, 1.0)
+    is_possible = jnp.isfinite(jnp.log(size**2)) & (degree > 0.99)
+    factor = jnp.where(is_off & is_possible, size / total, 1.0)
 
     def times(node: PositiveReal, by: jax.Array) -> PositiveReal:
         raw = jnp.where(by == 1, node.raw, inverse_softplus(by * node.unwrap()))
