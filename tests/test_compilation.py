@@ -13,8 +13,11 @@ from dualgp import compilation
 @pytest.fixture(autouse=True)
 def _two_threads():
     limiter = compilation._blas().limit(limits=2)
+    with compilation._blas().limit(limits=None):  # Lets other threads set limits again.
+        pass
     yield
-    limiter.restore_original_limits()
+    with limiter:
+        pass
 
 
 def threads():

@@ -44,10 +44,15 @@ def _hold_limit(holder: Any, is_held: bool) -> None:
     """The limit lasts while anything holds it. Holding or letting go twice changes nothing."""
     with _lock:
         (_holders.add if is_held else _holders.discard)(holder)
-        if _holders and not _limiter:
+        if bool(_holders) == bool(_limiter):
+            return
+        if _holders:
             _limiter.append(_blas().limit(limits=1))
-        elif _limiter and not _holders:
+        else:
             _limiter.pop().restore_original_limits()
+        # threadpoolctl now ignores every other thread, until this one has left a context.
+        with _blas().limit(limits=None):
+            pass
 
 
 def with_one_blas_thread(function: Callable, size: int, *args: Any) -> Any:
