@@ -74,8 +74,13 @@ def with_one_blas_thread(function: Callable, size: int, *args: Any) -> Any:
 
     shape = jax.ShapeDtypeStruct((), np.float64)
     held = jax.pure_callback(hold, shape, token(args), vmap_method="sequential")
-    result = function(*args)
-    # Waiting for `held` too, or XLA could set the limit after lifting it, and so for good.
+
+    def after_hold(leaf: Any) -> Any:
+        """XLA orders work by its data alone. The small arrays, cheap to copy, are enough."""
+        is_small = eqx.is_inexact_array(leaf) and leaf.size <= size
+        return leaf - held.astype(leaf.dtype) if is_small else leaf
+
+    result = function(*jax.tree.map(after_hold, args))
     jax.debug.callback(lambda _: _hold_limit("compiled code", False), token((held, result)))
     return result
 
