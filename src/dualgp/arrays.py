@@ -33,6 +33,11 @@ def is_tracing() -> bool:
     return type(find_top_trace(())).__name__ != "EvalTrace"
 
 
+def numpy_for(tree: Any) -> Any:
+    """NumPy, unless `tree` is traced. Each eager JAX operation compiles, which is slow."""
+    return jnp if is_traced(tree) else np
+
+
 def as_float(name: str, value: ArrayLike) -> Any:
     """`value` in float64: a NumPy array if it is concrete, and a JAX one if it is traced."""
     try:

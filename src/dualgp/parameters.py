@@ -13,7 +13,15 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_float, is_traced, require, require_finite, to_device
+from dualgp.arrays import (
+    ArrayLike,
+    as_float,
+    is_traced,
+    numpy_for,
+    require,
+    require_finite,
+    to_device,
+)
 
 #: A field that takes a number, an array or a wrapper, and is a plain array once unwrapped.
 Learnable: TypeAlias = Any
@@ -91,7 +99,7 @@ class SigmoidBounded(AbstractParameter):
         self.low, self.high, self.prior = float(low), float(high), prior
         require_finite("low and high", np.array([self.low, self.high]))
         require("value", value, (low < value) & (value < high), f"between {low} and {high}")
-        self.raw = to_device(_numpy_for(value).log((value - low) / (high - value)))
+        self.raw = to_device(numpy_for(value).log((value - low) / (high - value)))
 
     def unwrap(self) -> Float[Array, "..."]:
         return self.low + (self.high - self.low) * jax.nn.sigmoid(self.raw)
@@ -105,7 +113,7 @@ class LowerTriangular(AbstractParameter):
 
     def __init__(self, value: ArrayLike, prior: Any = None, *, name: str = "value"):
         value = _finite(name, value)
-        is_lower = _numpy_for(value).triu(value, 1) == 0
+        is_lower = numpy_for(value).triu(value, 1) == 0
         require(name, value, is_lower, "lower triangular", "Pass a Cholesky factor.")
         self.raw = to_device(value)
         self.prior = prior
@@ -115,13 +123,8 @@ class LowerTriangular(AbstractParameter):
 
 
 def inverse_softplus(value: Any) -> Any:
-    numpy = _numpy_for(value)
+    numpy = numpy_for(value)
     return value + numpy.log(-numpy.expm1(-value))
-
-
-def _numpy_for(value: Any) -> Any:
-    # Each eager JAX operation compiles, which would dominate the cost of building a model.
-    return jnp if is_traced(value) else np
 
 
 def _finite(name: str, value: ArrayLike) -> Any:
@@ -132,6 +135,11 @@ def _finite(name: str, value: ArrayLike) -> Any:
 
 def is_wrapper(node: Any) -> bool:
     return isinstance(node, paramax.AbstractUnwrappable)
+
+
+def is_free(node: Any, kind: type[AbstractParameter] = PositiveReal) -> bool:
+    """Whether `node` is a parameter of this `kind` that is not frozen and has no prior."""
+    return isinstance(node, kind) and eqx.is_array(node.raw) and node.prior is None
 
 
 def learnable(kind: Callable[..., AbstractParameter], name: str, **field_options: Any) -> Any:

@@ -107,8 +107,11 @@ class AbstractVariationalFamily(eqx.Module):
         return vector.T, matrix.reshape(-1, *matrix.shape[-2:])
 
     def with_sites(self, basis: Basis, sites: Sites) -> "AbstractVariationalFamily":
-        """This family holding the `q(u)` of whitened `sites`, with its wrappers as they were."""
-        vector, matrix = self.store(basis, sites)
+        """This family holding the `q(u)` of whitened `sites`."""
+        return self.with_stored(*self.store(basis, sites))
+
+    def with_stored(self, vector: Any, matrix: Any) -> "AbstractVariationalFamily":
+        """The inverse of `stored`, which leaves the wrappers as they were."""
         values = vector.T, _for_users(matrix)
         fields = [getattr(self, name) for name in self.stored_fields]
         filled = [jax.tree.map(lambda _, v=v: v, f) for f, v in zip(fields, values, strict=True)]

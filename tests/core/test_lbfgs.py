@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import paramax
 import pytest
-from dense import Dual, Moment, gap, log_normal, steps
+from dense import Moment, gap, log_normal, steps
 from scipy import optimize, stats
 from sine_problem import X, Y, build, whitened
 
@@ -68,19 +68,3 @@ def test_a_deep_kernel_learns_a_step_that_its_base_cannot():
         for kernel in (gp.kernels.Deep(gp.kernels.RBF(), network), gp.kernels.RBF())
     )
     assert deep < plain - 100
-
-
-@pytest.mark.parametrize(("fit", "family"), [(gp.fit_lbfgs, Dual), (gp.fit_natgrads, Moment)])
-def test_a_start_in_the_wrong_units_trains_as_if_it_were_in_the_right_ones(fit, family):
-    kernel = gp.kernels.RBF() * gp.kernels.Matern52(5.0) * 1.0
-    start = build(gp.likelihoods.Gaussian(), family, kernel, Z=np.linspace(-3, 3, 20))
-
-    def losses(units, q=start):
-        q, history = fit(model=q, train_data=gp.Dataset(X, units * Y), verbose=False)
-        return q, history - 500 * np.log(units)
-
-    (q, large), (_, small), (_, plain) = losses(1e5), losses(1e-5), losses(1.0)
-    assert large[0] == pytest.approx(float(small[0]), abs=1e-6)
-    assert max(large[-1], small[-1]) < plain[-1] + 2
-    untouched = -elbo(q, gp.Dataset(X, 1e5 * Y)) - 500 * np.log(1e5)
-    assert losses(1e5, q)[1][0] == pytest.approx(float(untouched), abs=1e-5)

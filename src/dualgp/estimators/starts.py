@@ -14,6 +14,7 @@ from dualgp.arrays import bucket_size
 from dualgp.compilation import one_blas_thread
 from dualgp.dataset import Dataset
 from dualgp.gps import Prior
+from dualgp.kernels.stationary import usual_lengthscale
 from dualgp.mean_functions import Constant
 from dualgp.online import update
 from dualgp.parameters import PositiveReal, freeze
@@ -51,15 +52,11 @@ def initial_model(
 
 def default_kernel(kind: Callable, num_columns: int, shrink: float = 1.0) -> Any:
     """A lengthscale for each column. They are pooled, or a small table would overfit them."""
-    usual = _usual_lengthscale(num_columns)
+    usual = usual_lengthscale(num_columns)
     pooled = Pooled(math.log(usual), 2.0, 0.3)
     # Its mode is 1, and it keeps the variance finite on constant targets and separable classes.
     variance = PositiveReal(1.0, LogNormal(4.0, 2.0))
     return kind(PositiveReal(np.full(num_columns, shrink * usual), pooled), variance)
-
-
-def _usual_lengthscale(num_columns: int) -> float:
-    return 0.7 * math.sqrt(num_columns)
 
 
 def _scored_rows(data: Dataset, likelihood: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -80,7 +77,7 @@ def _best_shrink(X: np.ndarray, y: np.ndarray, Z: np.ndarray) -> float:
     within, across = (cdist(Z, other, "sqeuclidean") for other in (Z, X))
     noise, bounds = _NOISE_SHARES[:, None], {}
     for shrink in 3.0 ** -np.arange(6):
-        rate = -0.5 / (shrink * _usual_lengthscale(X.shape[1])) ** 2
+        rate = -0.5 / (shrink * usual_lengthscale(X.shape[1])) ** 2
         features, residual = _explain(np.exp(rate * within), np.exp(rate * across), 1.0)
         power, axes = np.linalg.eigh(features @ features.T)
         ratio, signal = (1 - noise) / noise, np.mean((axes.T @ (features @ y)) ** 2, axis=1)

@@ -4,6 +4,7 @@ Below, `r² = Σ_d (x_d - x'_d)² / lengthscale_d²`. See Rasmussen and Williams
 """
 
 import abc
+import math
 from typing import Any
 
 import jax
@@ -15,6 +16,11 @@ from dualgp.kernels.columns import require_per_column, require_scalar
 from dualgp.kernels.distance import centred, squared_distance, squared_exponential
 from dualgp.kernels.features import draw_waves, waves
 from dualgp.parameters import Learnable, PositiveReal, learnable
+
+
+def usual_lengthscale(num_columns: int) -> float:
+    """A start for standardised inputs, at which two typical rows are two lengthscales apart."""
+    return 0.7 * math.sqrt(num_columns)
 
 
 class AbstractRadialKernel(AbstractMatrixKernel):

@@ -10,12 +10,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from dualgp.arrays import numpy_for
 from dualgp.dataset import Dataset
 from dualgp.training.devices import AbstractDevices
 from dualgp.training.shuffling import shuffled_rows
 
 _WINDOW_BYTES = 2**22
 _LONGEST_WINDOW = 256
+
+_PREVIEW_ROWS = 256
 
 
 class AbstractBatches(eqx.Module):
@@ -117,3 +120,14 @@ def shuffled(data: Dataset, seed: Any, size: int) -> Resident:
 def example_batch(data: Dataset, size: int) -> Dataset:
     rows = data.on_host().take(np.arange(size) % data.n, np.full(size, data.n / size))
     return jax.device_put(rows.replace(is_batch=True))
+
+
+def preview(data: Dataset) -> Dataset:
+    """A fixed number of rows from all over `data`, passing over those of no weight."""
+    data, numpy = data.on_host(), numpy_for(data)
+    candidates = np.linspace(0, data.n - 1, 16 * _PREVIEW_ROWS).round().astype(int)
+    weights = np.ones(len(candidates)) if data.weights is None else data.weights[candidates]
+    counts = numpy.cumsum(weights > 0)
+    ranks = numpy.round(np.linspace(0, 1, _PREVIEW_ROWS) * (counts[-1] - 1)) + 1
+    index = numpy.asarray(candidates)[numpy.searchsorted(counts, ranks)]
+    return data.map_columns(numpy.asarray).take(index, np.ones(_PREVIEW_ROWS))

@@ -79,14 +79,19 @@ def _map_positive(function: Any, params: Any) -> Any:
     )
 
 
+def grid_spacing(num_points: int, num_columns: int) -> float:
+    """The distance between neighbours on an even grid, in standard deviations of a column."""
+    return 3.5 * num_points ** (-1 / num_columns)
+
+
 @compiled
 def _units(q: AbstractVariationalFamily, mask: Any) -> Any:
     hyper = q.hyperparameters()
-    size, num_columns = hyper.Z.shape
+    num_columns = hyper.Z.shape[1]
     spread = jnp.std(hyper.Z, axis=0)
     spread = jnp.where(spread > 1e-14 * jnp.abs(hyper.Z).max(0), spread, 1.0)
     # Between the spacing, which suits fine adjustments, and the spread, which a poor start needs.
-    stride = spread * min(1.0, 3.5 * size ** (-1 / num_columns)) ** 0.5
+    stride = spread * min(1.0, grid_spacing(*hyper.Z.shape)) ** 0.5
     stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
 
     def fill(tree: Any, unit: Array) -> Any:

@@ -20,7 +20,6 @@ from dualgp.objectives import (
     require_full_data,
     require_sites,
 )
-from dualgp.parameters import rewrap
 from dualgp.solvers import AbstractSolver, variational_solver
 from dualgp.training.batches import AbstractSource, Gathered, all_rows, shuffled
 from dualgp.training.coordinates import Coordinates
@@ -95,7 +94,7 @@ def fit_natgrads(
         model, train_data, n_total, batch_size, key, num_iters, monitor.devices
     )
     step = NaturalGradientStep(
-        in_units_of(model, train_data) if optim is None else model,
+        _start(model, train_data, source, optim),
         source.example,
         objective=objective,
         optim=optim,
@@ -130,6 +129,7 @@ def fit(
     source, num_iters = _source(
         model, train_data, n_total, batch_size, key, num_iters, monitor.devices
     )
+    model = _start(model, train_data, source, optim)
     step = GradientStep(model, source.example, objective=objective, optim=optim)
     return train(step, source, num_iters, monitor)
 
@@ -225,7 +225,7 @@ def _fit_profiled(
     tolerance = as_float("tolerance", tolerance).reshape(())
     require("tolerance", tolerance, tolerance >= 0, "non-negative")
     source = _all_rows(data, monitor.devices)
-    coordinates = Coordinates(rewrap(in_units_of(model, data)), moves_q=False, unit_free=True)
+    coordinates = Coordinates(in_units_of(model, data), moves_q=False, unit_free=True)
     step = LBFGSStep(coordinates, solver, scale, tolerance, source.batches.data.n)
     limit = _DEFAULT_ITERATIONS if num_iters is None else require_count("num_iters", num_iters)
     model, history = train(step, source, limit, monitor)
@@ -283,6 +283,13 @@ def _source(
         return shuffled(data, seed, size), num_iters
     _require_host()
     return Gathered(data, seed, size, devices), num_iters
+
+
+def _start(model: Any, data: Any, source: AbstractSource, optim: Any) -> Any:
+    """A user's own optimiser starts from the values given."""
+    if optim is not None:
+        return model
+    return in_units_of(model, source.preview if isinstance(source, Stream) else data)
 
 
 def _all_rows(data: Dataset, devices: AbstractDevices) -> Any:

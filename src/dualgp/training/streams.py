@@ -14,7 +14,13 @@ import numpy as np
 
 from dualgp.arrays import as_float, require
 from dualgp.dataset import Dataset
-from dualgp.training.batches import AbstractBatches, AbstractSource, Gathered, example_batch
+from dualgp.training.batches import (
+    AbstractBatches,
+    AbstractSource,
+    Gathered,
+    example_batch,
+    preview,
+)
 from dualgp.training.devices import AbstractDevices
 from dualgp.training.shuffling import batches_per_epoch
 from dualgp.variational_families import AbstractVariationalFamily
@@ -61,6 +67,9 @@ class Stream(AbstractSource):
         self.example = example_batch(self._standard(first), self._size)
         self.identity = first, seed, self._size, self._total
         blocks = self._join(itertools.chain([first], checked))
+        head = next(blocks)
+        self.preview = preview(head)
+        blocks = itertools.chain(iter([head]), blocks)  # An iterator lets go of what it has given.
         is_whole = self._block_rows == self._total
         self._blocks = enumerate(blocks if is_whole else self._warn_of_drift(blocks))
         self._end = 0
