@@ -63,7 +63,7 @@ def _lengthscale(X: Float[Any, "N D"], Z: Float[Any, "M D"], is_shared: bool) ->
     is_too_short = numpy.median(squared.min(1)) > _FURTHEST**2
     # No longer than the spacing of a grid of inducing inputs, or a quick signal is lost.
     start = spread * min(usual, grid_spacing(*Z.shape))
-    return start, varies & (is_too_short | (MISMATCH * usual * spread < 1))
+    return start, varies & ((is_too_short & (start > 1)) | (MISMATCH * usual * spread < 1))
 
 
 def _slope_variance(X: Float[Any, "N D"], Z: Float[Any, "M D"], is_shared: bool) -> tuple[Any, Any]:
