@@ -112,6 +112,11 @@ def require_count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def spread_over(num_rows: int, count: int) -> np.ndarray:
+    """The positions of `count` evenly spaced rows, with repeats if there are fewer."""
+    return np.linspace(0, num_rows - 1, count).round().astype(int)
+
+
 def bucket_size(num_rows: int) -> int:
     """The padded size that `num_rows` shares with its neighbours, so that few shapes compile."""
     return 1 if num_rows == 1 else max(32, 1 << (num_rows - 1).bit_length())

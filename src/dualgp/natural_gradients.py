@@ -61,7 +61,7 @@ def partition_variational(q: Any) -> tuple[Any, Any]:
     """Split `q` into `(variational, hyper)`, which `eqx.combine` joins again."""
     require_family(q)
     mask = jax.tree.map(lambda _: False, q)
-    where = lambda q: [getattr(q, name) for name in q.stored_fields]  # noqa: E731
+    where = lambda q: q.stored_nodes()  # noqa: E731
     return eqx.partition(q, eqx.tree_at(where, mask, [True, True]))
 
 

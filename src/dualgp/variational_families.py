@@ -102,8 +102,12 @@ class AbstractVariationalFamily(eqx.Module):
     def hyperparameters(self) -> Hyperparameters:
         return Hyperparameters(*paramax.unwrap((self.model, self.inducing_inputs)))
 
+    def stored_nodes(self) -> list:
+        """The vector and the matrix as they are held, wrappers included."""
+        return [getattr(self, name) for name in self.stored_fields]
+
     def stored(self) -> Stored:
-        vector, matrix = paramax.unwrap([getattr(self, name) for name in self.stored_fields])
+        vector, matrix = paramax.unwrap(self.stored_nodes())
         return vector.T, matrix.reshape(-1, *matrix.shape[-2:])
 
     def with_sites(self, basis: Basis, sites: Sites) -> "AbstractVariationalFamily":
@@ -113,9 +117,9 @@ class AbstractVariationalFamily(eqx.Module):
     def with_stored(self, vector: Any, matrix: Any) -> "AbstractVariationalFamily":
         """The inverse of `stored`, which leaves the wrappers as they were."""
         values = vector.T, _for_users(matrix)
-        fields = [getattr(self, name) for name in self.stored_fields]
+        fields = self.stored_nodes()
         filled = [jax.tree.map(lambda _, v=v: v, f) for f, v in zip(fields, values, strict=True)]
-        return eqx.tree_at(lambda q: [getattr(q, name) for name in q.stored_fields], self, filled)
+        return eqx.tree_at(lambda q: q.stored_nodes(), self, filled)
 
     @abc.abstractmethod
     def posterior(self, basis: Basis) -> Posterior:

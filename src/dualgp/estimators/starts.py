@@ -10,7 +10,7 @@ from scipy.linalg import solve_triangular
 from scipy.spatial.distance import cdist
 
 from dualgp import inducing, kernels
-from dualgp.arrays import bucket_size
+from dualgp.arrays import bucket_size, spread_over
 from dualgp.compilation import one_blas_thread
 from dualgp.dataset import Dataset
 from dualgp.gps import Prior
@@ -61,7 +61,7 @@ def default_kernel(kind: Callable, num_columns: int, shrink: float = 1.0) -> Any
 
 def _scored_rows(data: Dataset, likelihood: Any) -> tuple[np.ndarray, np.ndarray]:
     """Some inputs, and targets that a regression of unit variance can stand in for."""
-    rows = _spread_over(data.n, min(data.n, _SCORED_ROWS))
+    rows = spread_over(data.n, min(data.n, _SCORED_ROWS))
     y = data.y[rows]
     y = y == np.unique(y) if hasattr(likelihood, "num_classes") else y
     y = y - y.mean(0)
@@ -104,14 +104,10 @@ def _filled_up(Z: np.ndarray, num_inducing: int) -> np.ndarray:
     return np.vstack([Z, Z[np.arange(spare) % len(Z)] + scatter])
 
 
-def _spread_over(num_rows: int, count: int) -> np.ndarray:
-    return np.linspace(0, num_rows - 1, count).round().astype(int)
-
-
 def absorb(q: DualVariationalGaussian, data: Dataset, num_inducing: int) -> Any:
     """`update`, moving the inducing inputs if the new rows lie where they explain too little."""
     kernel, Z = q.model.prior.kernels[0], np.asarray(paramax.unwrap(q.inducing_inputs))
-    X = np.asarray(data.X)[_spread_over(data.n, 256)]  # Always this many, to compile once.
+    X = np.asarray(data.X)[spread_over(data.n, 256)]  # Always this many, to compile once.
     if len(Z) >= num_inducing and not _has_drifted(kernel, Z, X):
         return update(q, data)
     chosen = inducing.greedy_variance(np.vstack([Z, X]), num_inducing, kernel)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from dualgp.arrays import numpy_for
+from dualgp.arrays import numpy_for, spread_over
 from dualgp.dataset import Dataset
 from dualgp.training.devices import AbstractDevices
 from dualgp.training.shuffling import shuffled_rows
@@ -125,7 +125,7 @@ def example_batch(data: Dataset, size: int) -> Dataset:
 def preview(data: Dataset) -> Dataset:
     """A fixed number of rows from all over `data`, passing over those of no weight."""
     data, numpy = data.on_host(), numpy_for(data)
-    candidates = np.linspace(0, data.n - 1, 16 * _PREVIEW_ROWS).round().astype(int)
+    candidates = spread_over(data.n, 16 * _PREVIEW_ROWS)
     weights = np.ones(len(candidates)) if data.weights is None else data.weights[candidates]
     counts = numpy.cumsum(weights > 0)
     ranks = numpy.round(np.linspace(0, 1, _PREVIEW_ROWS) * (counts[-1] - 1)) + 1

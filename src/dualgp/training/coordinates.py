@@ -65,7 +65,7 @@ def _mask(q: AbstractVariationalFamily, moves_q: bool) -> Any:
     mask = trainable_mask(q)
     if moves_q:
         return mask
-    return eqx.tree_at(lambda q: [getattr(q, name) for name in q.stored_fields], mask, [False] * 2)
+    return eqx.tree_at(lambda q: q.stored_nodes(), mask, [False] * 2)
 
 
 def _map_positive(function: Any, params: Any) -> Any:

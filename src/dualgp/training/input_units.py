@@ -11,7 +11,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from dualgp.arrays import as_float, numpy_for, to_device
+from dualgp.arrays import as_float, is_traced, numpy_for, to_device
 from dualgp.kernels import Linear, Polynomial
 from dualgp.kernels.base import AbstractCombination
 from dualgp.kernels.columns import active_columns
@@ -39,10 +39,11 @@ def in_units_of_inputs(kernel: Any, X: Float[Any, "N D"], Z: Float[Any, "M D"]) 
         return kernel
     raw_of = operator.attrgetter(f"{name}.raw")
     raw = as_float(name, raw_of(kernel))
-    numpy = numpy_for((raw, X, Z))
-    is_unset = numpy.allclose(raw, inverse_softplus(1.0), rtol=1e-12, atol=0)
+    is_unset = numpy_for(raw).allclose(raw, inverse_softplus(1.0), rtol=1e-12, atol=0)
+    if not is_traced(is_unset) and not is_unset:
+        return kernel
     start, is_off = propose(X, Z, is_shared=raw.ndim == 0)
-    raw = numpy.where(is_unset & is_off, inverse_softplus(start), raw)
+    raw = numpy_for((raw, X, Z)).where(is_unset & is_off, inverse_softplus(start), raw)
     return eqx.tree_at(raw_of, kernel, to_device(raw))
 
 

@@ -27,8 +27,7 @@ from dualgp.training.input_units import MISMATCH, in_units_of_inputs
 def in_units_of(q: Any, data: Dataset) -> Any:
     """`q` with its free parameters rescaled, if they are far off and `q(u)` is still the prior."""
     q = rewrap(q)
-    stored = [getattr(q, name) for name in q.stored_fields]
-    if not all(jax.tree.leaves(trainable_mask(stored))):
+    if not all(jax.tree.leaves(trainable_mask(q.stored_nodes()))):
         return q
     is_untrained = _is_at_prior(q)
     if not is_traced(is_untrained) and not is_untrained:
@@ -55,12 +54,10 @@ def in_units_of(q: Any, data: Dataset) -> Any:
 
 
 def _is_at_prior(q: Any) -> Any:
-    vector, matrix = (jax.tree.leaves(getattr(q, name))[0] for name in q.stored_fields)
-    found, prior = (
-        [as_float("q", a) for a in pair] for pair in ((vector, matrix), q.stored_prior())
-    )
+    vector, matrix = (as_float("q", jax.tree.leaves(node)[0]) for node in q.stored_nodes())
+    found, prior = (vector.T, matrix), [as_float("q", part) for part in q.stored_prior()]
     numpy, is_same = numpy_for((found, prior)), True
-    for have, expected in zip((found[0].T, found[1]), prior, strict=True):
+    for have, expected in zip(found, prior, strict=True):
         is_same &= numpy.abs(have - expected).max() <= 1e-6 * numpy.abs(expected).max()
     return is_same
 

@@ -189,8 +189,7 @@ class GradientStep(AbstractStep):
         check_model_and_data(model, train_data, "train_data")
         model = rewrap(model)
         self.loss = recognise(objective, model, train_data)
-        stored = [getattr(model, name) for name in model.stored_fields]
-        is_free = jax.tree.leaves(trainable_mask(stored))
+        is_free = jax.tree.leaves(trainable_mask(model.stored_nodes()))
         moves_q = any(is_free) and not self.loss.is_collapsed
         if moves_q and model.stores_sites:
             raise TypeError(
