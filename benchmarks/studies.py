@@ -18,13 +18,14 @@ from sklearn.preprocessing import OneHotEncoder
 from worker import memory_mb, reset_peak_memory, seconds, warm_ms
 
 import dualgp as gp
-from dualgp import ep, likelihoods
-from dualgp.compilation import compiled
+from dualgp import likelihoods
+from dualgp._data.row_sums import Rows
+from dualgp._inference import power_ep as ep
+from dualgp._numerics.jit import compiled
+from dualgp._sparse.basis import Design
+from dualgp._sparse.sites import RowSites
 from dualgp.estimators import GPClassifier, GPRegressor
 from dualgp.estimators.starts import default_kernel
-from dualgp.posterior import Design
-from dualgp.rows import Rows
-from dualgp.sites import RowSites
 
 jax.config.update("jax_enable_x64", True)
 

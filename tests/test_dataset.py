@@ -5,8 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dualgp import Dataset, dataset
-from dualgp.rows import Rows, sum_rows
+from dualgp import Dataset
+from dualgp._data import dataset
+from dualgp._data.row_sums import Rows, sum_rows
 
 X, Y = np.arange(10.0).reshape(5, 2), np.array([0.0, 1, 1, 0, 1])
 

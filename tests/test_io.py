@@ -17,7 +17,7 @@ import pytest
 from data.write_saved_models import build, predictions
 
 import dualgp as gp
-from dualgp.archive import read_archive, write_archive
+from dualgp.io.archive import read_archive, write_archive
 
 DATA = Path(__file__).parent / "data"
 KIND = "dualgp model"
@@ -60,7 +60,7 @@ def path(tmp_path):
 
 @pytest.fixture(autouse=True)
 def empty_registry(monkeypatch):
-    monkeypatch.setattr(gp.io, "_registered", {})
+    monkeypatch.setattr(gp.io.models, "_registered", {})
 
 
 def assert_identical(found, expected):
@@ -88,11 +88,11 @@ def test_every_class_comes_back_bit_for_bit(saved, path):
 
 
 def test_every_public_class_is_in_a_committed_file():
-    table = gp.io._built_in()
+    table = gp.io.models._built_in()
     covered = {
         table[name]
         for file in DATA.glob("*.dualgp")
-        for name in read_archive(file, KIND, gp.io._VERSION)[0]["needs"]
+        for name in read_archive(file, KIND, gp.io.models._VERSION)[0]["needs"]
     }
     modules = gp.kernels, gp.likelihoods, gp.mean_functions, gp.priors, gp.variational_families
     modules += gp.parameters, gp.gps

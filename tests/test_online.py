@@ -42,7 +42,7 @@ def test_rows_count_as_their_weights_whatever_the_total():
 
 
 def test_a_file_is_read_in_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("dualgp.online._BLOCK_ROWS", 64)
+    monkeypatch.setattr("dualgp._inference.online._BLOCK_ROWS", 64)
     np.save(tmp_path / "X.npy", X)
     data = gp.Dataset(np.load(tmp_path / "X.npy", mmap_mode="r"), Y)
     assert_marginals(gp.update(build(), data).marginals(GRID), *titsias(GRID))

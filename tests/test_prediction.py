@@ -11,7 +11,7 @@ from scipy.stats import multivariate_normal
 from sine_problem import FAMILIES, GRID, X, Y, Z, assert_marginals, build, rbf, titsias
 
 import dualgp as gp
-from dualgp.posterior import Hyperparameters
+from dualgp._sparse.basis import Hyperparameters
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from dualgp import quadrature
-from dualgp.quadrature import Bend
+from dualgp.likelihoods import quadrature
+from dualgp.likelihoods.quadrature import Bend
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 

@@ -17,11 +17,11 @@ from dualgp import (
     training,
     variational_families,
 )
-from dualgp.dataset import Dataset
-from dualgp.io import load, save
-from dualgp.online import update
+from dualgp._data.dataset import Dataset
+from dualgp._inference.online import update
+from dualgp.io.models import load, save
+from dualgp.io.summaries import summary
 from dualgp.parameters import freeze
-from dualgp.summaries import summary
 from dualgp.training import TrainingDiverged, fit, fit_ep, fit_lbfgs, fit_natgrads
 
 __all__ = [

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dualgp.arrays import require, require_x64
-from dualgp.dataset import Dataset, blocks
+from dualgp._data.dataset import Dataset, blocks
+from dualgp._numerics.arrays import require, require_x64
 from dualgp.kernels import AbstractKernel
 from dualgp.likelihoods import AbstractLikelihood
 from dualgp.mean_functions import AbstractMeanFunction, Zero

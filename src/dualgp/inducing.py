@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from dualgp.arrays import ArrayLike, as_columns, as_inputs, require_count
-from dualgp.compilation import one_blas_thread
+from dualgp._numerics.arrays import ArrayLike, as_columns, as_inputs, require_count
+from dualgp._numerics.blas import one_blas_thread
 
 __all__ = ["greedy_variance", "kmeans"]
 
@@ -200,3 +200,8 @@ def _generator(key: Any) -> np.random.Generator:
     return np.random.default_rng(
         0 if key is None else require_count("key, unless it is a JAX key,", key, minimum=0)
     )
+
+
+def grid_spacing(num_points: int, num_columns: int) -> float:
+    """The distance between neighbours on an even grid, in standard deviations of a column."""
+    return 3.5 * num_points ** (-1 / num_columns)

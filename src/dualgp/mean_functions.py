@@ -10,7 +10,7 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_inputs, require_count
+from dualgp._numerics.arrays import ArrayLike, as_inputs, require_count
 from dualgp.parameters import Learnable, Real, learnable
 
 __all__ = ["AbstractMeanFunction", "Constant", "Linear", "Zero"]

@@ -13,7 +13,7 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp.arrays import (
+from dualgp._numerics.arrays import (
     ArrayLike,
     as_float,
     is_traced,

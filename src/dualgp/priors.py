@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_float, require, require_finite
+from dualgp._numerics.arrays import ArrayLike, as_float, require, require_finite
 
 __all__ = ["Gamma", "HalfNormal", "LogNormal", "Normal", "Pooled"]
 

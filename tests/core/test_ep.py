@@ -9,7 +9,7 @@ from scipy import optimize, stats
 from sine_problem import GRID, X, Y, assert_marginals, build, rbf, titsias, whitened
 
 import dualgp as gp
-from dualgp import posterior
+from dualgp._sparse import basis as sparse_basis
 from dualgp.reference import ep_logit
 
 COARSE = np.linspace(-3, 3, 7)
@@ -40,7 +40,7 @@ def test_gaussian_noise_has_a_closed_form(power):
 
 
 def test_free_parameters_maximise_the_energy_and_frozen_ones_stay(monkeypatch):
-    monkeypatch.setattr(posterior, "chunk_size", lambda *_: 128)
+    monkeypatch.setattr(sparse_basis, "chunk_size", lambda *_: 128)
     start = gp.freeze(
         build(Z=COARSE), lambda q: (q.inducing_inputs, q.model.prior.kernel.lengthscale)
     )

@@ -10,7 +10,8 @@ import pytest
 from dense import Dual, Moment, Whitened, gap, step, steps
 
 import dualgp as gp
-from dualgp import linalg, posterior
+from dualgp._numerics import linalg
+from dualgp._sparse import basis
 from dualgp.objectives import collapsed_elbo, dual_elbo, elbo, tight_elbo
 
 RNG = np.random.default_rng(0)
@@ -86,7 +87,7 @@ def test_plain_fit_descends_the_true_gradient_in_everything(family, name):
 
 
 def test_the_tight_bound_in_chunks_and_panels(monkeypatch):
-    monkeypatch.setattr(posterior, "chunk_size", lambda *_: 15)
+    monkeypatch.setattr(basis, "chunk_size", lambda *_: 15)
     monkeypatch.setattr(linalg, "_SMALLEST_PANEL", 2)
     q, data = problem(Dual, "gaussian", offset=F[:, 1], n_total=50)
     q, info, gradient = training_gradient(q, data, lambda q, data: -tight_elbo(q, data))

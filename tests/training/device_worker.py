@@ -17,10 +17,10 @@ import optax
 from jaxlib import _jax
 
 import dualgp as gp
-from dualgp import rows
+from dualgp._data import row_sums as rows
 from dualgp.training import checkpoints
-from dualgp.training.batches import all_rows
-from dualgp.training.devices import MeshDevices
+from dualgp.training.sources.batches import all_rows
+from dualgp.training.sources.devices import MeshDevices
 
 NUM_ROWS, NUM_INDUCING, BATCH = 1003, 6, 202
 FAMILIES = gp.variational_families

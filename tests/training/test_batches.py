@@ -6,9 +6,9 @@ from fitting_helpers import NUM_ROWS, Whitened, arrays, assert_same, model, natg
 from scipy import stats
 
 import dualgp as gp
-from dualgp.rows import Rows
-from dualgp.training.batches import shuffled
-from dualgp.training.shuffling import batches_per_epoch, seed_of, shuffled_rows
+from dualgp._data.row_sums import Rows
+from dualgp.training.sources.batches import shuffled
+from dualgp.training.sources.shuffling import batches_per_epoch, seed_of, shuffled_rows
 
 SEED = np.asarray(5, np.uint64)
 

@@ -7,8 +7,8 @@ import pytest
 from fitting_helpers import BATCH, NUM_ROWS, arrays, assert_same, model, natgrads, no_compiles
 
 import dualgp as gp
-from dualgp.training.batches import shuffled
-from dualgp.training.shuffling import seed_of
+from dualgp.training.sources.batches import shuffled
+from dualgp.training.sources.shuffling import seed_of
 
 
 def test_the_compile_counter_counts():

@@ -7,9 +7,10 @@ import pytest
 from fitting_helpers import BATCH, NUM_ROWS, arrays, assert_same, model, natgrads, no_compiles
 
 import dualgp as gp
-from dualgp.training import StreamWarning, TrainingInterrupted, streams
-from dualgp.training.devices import OneDevice
-from dualgp.training.shuffling import seed_of
+from dualgp.training import StreamWarning, TrainingInterrupted
+from dualgp.training.sources import streams
+from dualgp.training.sources.devices import OneDevice
+from dualgp.training.sources.shuffling import seed_of
 
 pytestmark = pytest.mark.filterwarnings("error::dualgp.training.StreamWarning")
 
@@ -76,7 +77,7 @@ def test_weights_and_offsets_come_through():
 
 def test_memory_does_not_grow_with_the_stream(monkeypatch):
     monkeypatch.setattr(streams, "_BLOCK_BYTES", 2**18)
-    monkeypatch.setattr("dualgp.training.batches._WINDOW_BYTES", 2**18)
+    monkeypatch.setattr("dualgp.training.sources.batches._WINDOW_BYTES", 2**18)
     source = stream((arrays(seed, 10_000) for seed in range(100)), 10**6, 1000)
     tracemalloc.start()
     try:

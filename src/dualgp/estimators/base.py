@@ -13,8 +13,8 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dualgp.arrays import as_float, require, require_count
-from dualgp.dataset import Dataset
+from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import as_float, require, require_count
 from dualgp.estimators import recipe, starts
 from dualgp.estimators.table import Scaling, merge_rows
 from dualgp.kernels import AbstractKernel

@@ -7,12 +7,12 @@ import equinox as eqx
 import numpy as np
 import optax
 
-from dualgp.arrays import bucket_size
-from dualgp.dataset import Dataset
-from dualgp.natural_gradients import natural_gradient_step, partition_variational
-from dualgp.objectives import elbo, tight_elbo
+from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import bucket_size
+from dualgp.natural_gradients.step import natural_gradient_step, partition_variational
+from dualgp.objectives.bounds import elbo, tight_elbo
 from dualgp.training import Progress, fit_lbfgs, fit_natgrads, unit_free
-from dualgp.variational_families import DualVariationalGaussian
+from dualgp.variational_families.dual import DualVariationalGaussian
 
 _MOST_FOR_LBFGS = 2048  # Rows times latent functions. Beyond it, mini-batches get there sooner.
 _WINDOW, _MOST_STEADY = 100, 2500  # Iterations.

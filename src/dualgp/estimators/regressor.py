@@ -8,7 +8,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils.validation import validate_data
 
 from dualgp import likelihoods
-from dualgp.arrays import as_float
+from dualgp._numerics.arrays import as_float
 from dualgp.estimators.base import AbstractGP, in_float64, look_up
 from dualgp.estimators.table import Scaling
 from dualgp.parameters import SigmoidBounded

@@ -10,16 +10,16 @@ from scipy.linalg import solve_triangular
 from scipy.spatial.distance import cdist
 
 from dualgp import inducing, kernels
-from dualgp.arrays import bucket_size, spread_over
-from dualgp.compilation import one_blas_thread
-from dualgp.dataset import Dataset
+from dualgp._data.dataset import Dataset
+from dualgp._inference.online import update
+from dualgp._numerics.arrays import bucket_size, spread_over
+from dualgp._numerics.blas import one_blas_thread
 from dualgp.gps import Prior
 from dualgp.kernels.stationary import usual_lengthscale
 from dualgp.mean_functions import Constant
-from dualgp.online import update
 from dualgp.parameters import PositiveReal, freeze
 from dualgp.priors import LogNormal, Pooled
-from dualgp.variational_families import DualVariationalGaussian
+from dualgp.variational_families.dual import DualVariationalGaussian
 
 KERNELS = {
     "rbf": kernels.RBF,

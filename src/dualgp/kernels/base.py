@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_float, as_inputs, require_count
+from dualgp._numerics.arrays import ArrayLike, as_float, as_inputs, require_count
 from dualgp.kernels.columns import active_columns, as_active_dims, require_scalar
 from dualgp.kernels.features import RandomFeatures, draw_signs
 from dualgp.parameters import Learnable, PositiveReal, learnable

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_inputs
+from dualgp._numerics.arrays import ArrayLike, as_inputs
 
 
 class RandomFeatures(eqx.Module):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from dualgp.arrays import require_count
+from dualgp._numerics.arrays import require_count
 from dualgp.kernels.base import AbstractMatrixKernel, require_kernel
 from dualgp.kernels.columns import require_per_column, require_scalar
 from dualgp.kernels.features import draw_signs

@@ -10,11 +10,18 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp import quadrature
-from dualgp.arrays import ArrayLike, as_columns, as_float, is_traced, require, require_finite
+from dualgp._numerics.arrays import (
+    ArrayLike,
+    as_columns,
+    as_float,
+    is_traced,
+    require,
+    require_finite,
+)
+from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.predictive import Predictive, Row, for_each_row
+from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar
 from dualgp.likelihoods.quantiles import invert_cdf
-from dualgp.quadrature import Bend, Function, Number, Scalar
 
 #: Targets as `(rows, columns)`: a NumPy array, or a JAX one whose shape alone can be checked.
 Targets: TypeAlias = Any

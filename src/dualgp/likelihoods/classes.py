@@ -10,13 +10,13 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_float, require, require_count
+from dualgp._numerics.arrays import ArrayLike, as_float, require, require_count
 from dualgp.likelihoods import gumbel
 from dualgp.likelihoods.base import AbstractLikelihood, parameter_shape, require_scalars
 from dualgp.likelihoods.links import CENTRAL_BEND, LINKS, log_sigmoid, require_link
 from dualgp.likelihoods.predictive import Row
+from dualgp.likelihoods.quadrature import Bend, Number, Scalar, expectation
 from dualgp.parameters import Learnable, PositiveReal, Real, learnable
-from dualgp.quadrature import Bend, Number, Scalar, expectation
 
 
 class AbstractClassLikelihood(AbstractLikelihood):

@@ -6,14 +6,14 @@ import numpy as np
 from jax.scipy.special import betainc, gammaln, ndtri
 from jaxtyping import Array, Float
 
-from dualgp import quadrature
-from dualgp.arrays import require
+from dualgp._numerics.arrays import require
+from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.base import LOG_LINK_RADIUS, AbstractLikelihood, require_scalars
 from dualgp.likelihoods.links import LINKS, log_sigmoid
 from dualgp.likelihoods.predictive import Row
+from dualgp.likelihoods.quadrature import Bend, Number, Scalar
 from dualgp.likelihoods.quantiles import average_over_log_gamma, invert_cdf, normal_step
 from dualgp.parameters import Learnable, PositiveReal, learnable
-from dualgp.quadrature import Bend, Number, Scalar
 
 
 class StudentT(AbstractLikelihood):

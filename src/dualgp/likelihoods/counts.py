@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.special import gammaln, ndtri
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_float, is_traced, require
+from dualgp._numerics.arrays import ArrayLike, as_float, is_traced, require
 from dualgp.likelihoods.base import (
     LOG_LINK_RADIUS,
     AbstractLikelihood,
@@ -19,9 +19,9 @@ from dualgp.likelihoods.base import (
 )
 from dualgp.likelihoods.links import LINKS, AbstractLink, log_sigmoid, require_link
 from dualgp.likelihoods.predictive import Predictive, Row
+from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar, average
 from dualgp.likelihoods.quantiles import average_over_log_gamma, invert_cdf, normal_step
 from dualgp.parameters import Learnable, PositiveReal, learnable
-from dualgp.quadrature import Bend, Function, Number, Scalar, average
 
 _RATE_REMEDY = "For a rate, pass the count as y and the log of the exposure as Dataset's offset."
 

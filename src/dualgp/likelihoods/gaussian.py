@@ -9,8 +9,8 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float
 
-from dualgp import quadrature
-from dualgp.arrays import ArrayLike, as_float, require, require_count
+from dualgp._numerics.arrays import ArrayLike, as_float, require, require_count
+from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.base import (
     LOG_LINK_RADIUS,
     AbstractLikelihood,
@@ -18,9 +18,9 @@ from dualgp.likelihoods.base import (
     require_scalars,
 )
 from dualgp.likelihoods.predictive import Row
+from dualgp.likelihoods.quadrature import Bend, Number, Scalar
 from dualgp.likelihoods.quantiles import invert_cdf, normal_step
 from dualgp.parameters import Learnable, PositiveReal, is_wrapper, learnable
-from dualgp.quadrature import Bend, Number, Scalar
 
 
 def _log_normal(squared_error: Array, variance: Array) -> Array:

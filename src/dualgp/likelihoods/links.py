@@ -10,8 +10,8 @@ from jaxtyping import Array
 from numpy.polynomial import chebyshev
 from scipy.special import erfcx
 
-from dualgp import quadrature
-from dualgp.quadrature import Bend, Number, Scalar
+from dualgp.likelihoods import quadrature
+from dualgp.likelihoods.quadrature import Bend, Number, Scalar
 
 ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
 

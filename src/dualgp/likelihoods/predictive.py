@@ -10,7 +10,7 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp.arrays import (
+from dualgp._numerics.arrays import (
     ArrayLike,
     as_float,
     bucket_size,
@@ -19,7 +19,7 @@ from dualgp.arrays import (
     require_count,
     require_x64,
 )
-from dualgp.compilation import compiled
+from dualgp._numerics.jit import compiled
 
 #: One row's value: a scalar, or a vector with an entry for each column or latent function.
 Row: TypeAlias = Float[Array, "..."]

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from dualgp import quadrature
+from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.links import normal_cdf
-from dualgp.quadrature import Function, Number, Scalar
+from dualgp.likelihoods.quadrature import Function, Number, Scalar
 
 
 def invert_cdf(

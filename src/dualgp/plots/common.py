@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.transforms import ScaledTranslation
 
-from dualgp.arrays import ArrayLike, as_float, require
+from dualgp._numerics.arrays import ArrayLike, as_float, require
 
 SEED = 741_852_963  # A common seed would repeat the draws that simulated a user's data.
 

@@ -10,15 +10,9 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
 from dualgp import likelihoods
-from dualgp.arrays import as_float
-from dualgp.objectives import check_model_and_data
-from dualgp.plots.common import (
-    SEED,
-    axes_or_new,
-    literal,
-    num_classes,
-    with_legend,
-)
+from dualgp._numerics.arrays import as_float
+from dualgp.objectives.bounds import check_model_and_data
+from dualgp.plots.common import SEED, axes_or_new, literal, num_classes, with_legend
 
 
 def history(losses: Any, *, ax: Any = None) -> Axes:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from dualgp.arrays import ArrayLike
+from dualgp._numerics.arrays import ArrayLike
 from dualgp.plots.common import axes_or_new, legend_names, padded, probabilities, with_legend
 from dualgp.reference import EPResult, exact_logit
 

@@ -9,9 +9,9 @@ from matplotlib.colors import LinearSegmentedColormap, Normalize
 from scipy.special import ndtri
 
 from dualgp import likelihoods
-from dualgp.arrays import ArrayLike, check_inputs, require, require_count
+from dualgp._numerics.arrays import ArrayLike, check_inputs, require, require_count
 from dualgp.distributions import Marginals
-from dualgp.objectives import require_family
+from dualgp.objectives.bounds import require_family
 from dualgp.plots.common import (
     SEED,
     axes_or_new,

@@ -3,9 +3,10 @@
 from dualgp.training.fitting import fit, fit_ep, fit_lbfgs, fit_natgrads
 from dualgp.training.loop import TrainingDiverged, TrainingInterrupted
 from dualgp.training.monitor import Progress
-from dualgp.training.optimisers import unit_free
-from dualgp.training.steps import GradientStep, NaturalGradientStep
-from dualgp.training.streams import StreamWarning
+from dualgp.training.sources.streams import StreamWarning
+from dualgp.training.steps.gradient import GradientStep
+from dualgp.training.steps.natural import NaturalGradientStep
+from dualgp.training.steps.optimisers import unit_free
 
 __all__ = [
     "GradientStep",

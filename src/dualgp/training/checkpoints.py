@@ -8,9 +8,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from dualgp.archive import read_archive, write_archive
-from dualgp.dataset import blocks
-from dualgp.training.programs import Program
+from dualgp._data.dataset import blocks
+from dualgp._numerics.programs import Program
+from dualgp.io.archive import read_archive, write_archive
 
 _KIND, _VERSION = "dualgp checkpoint", 1
 _GLIMPSE = 64

@@ -9,30 +9,38 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from dualgp.arrays import ArrayLike, as_float, is_traced, is_tracing, require, require_count
-from dualgp.dataset import Dataset
-from dualgp.ep import EPSolver
-from dualgp.losses import recognise
-from dualgp.natural_gradients import require_rates, require_unfrozen
-from dualgp.objectives import (
+from dualgp._data.dataset import Dataset
+from dualgp._inference.power_ep import EPSolver
+from dualgp._inference.solvers import AbstractSolver, variational_solver
+from dualgp._numerics.arrays import (
+    ArrayLike,
+    as_float,
+    is_traced,
+    is_tracing,
+    require,
+    require_count,
+)
+from dualgp._numerics.programs import Program
+from dualgp.initialise.rescaling import in_units_of
+from dualgp.natural_gradients.step import require_rates, require_unfrozen
+from dualgp.objectives.bounds import (
     check_model_and_data,
     require_family,
     require_full_data,
     require_sites,
 )
-from dualgp.solvers import AbstractSolver, variational_solver
-from dualgp.training.batches import AbstractSource, Gathered, all_rows, shuffled
-from dualgp.training.coordinates import Coordinates
-from dualgp.training.devices import AbstractDevices, OneDevice, devices_of
-from dualgp.training.lbfgs import LBFGSStep
+from dualgp.objectives.losses import recognise
 from dualgp.training.loop import NEEDS_THE_HOST, train
 from dualgp.training.monitor import Monitor
-from dualgp.training.programs import Program
-from dualgp.training.rescaling import in_units_of
-from dualgp.training.shuffling import seed_of
-from dualgp.training.steps import GradientStep, NaturalGradientStep
-from dualgp.training.streams import Stream
-from dualgp.variational_families import AbstractVariationalFamily
+from dualgp.training.sources.batches import AbstractSource, Gathered, all_rows, shuffled
+from dualgp.training.sources.devices import AbstractDevices, OneDevice, devices_of
+from dualgp.training.sources.shuffling import seed_of
+from dualgp.training.sources.streams import Stream
+from dualgp.training.steps.coordinates import Coordinates
+from dualgp.training.steps.gradient import GradientStep
+from dualgp.training.steps.lbfgs import LBFGSStep
+from dualgp.training.steps.natural import NaturalGradientStep
+from dualgp.variational_families.base import AbstractVariationalFamily
 
 Fitted = tuple[AbstractVariationalFamily, Float[Array, " iterations"]]
 

@@ -12,14 +12,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from dualgp.arrays import is_traced
-from dualgp.compilation import compiled, one_blas_thread, with_one_blas_thread
-from dualgp.natural_gradients import StepInfo, require_rates
-from dualgp.training.batches import AbstractBatches, AbstractSource, Resident
-from dualgp.training.devices import AbstractDevices
+from dualgp._numerics.arrays import is_traced
+from dualgp._numerics.blas import one_blas_thread, with_one_blas_thread
+from dualgp._numerics.jit import compiled
+from dualgp.natural_gradients.step import StepInfo, require_rates
 from dualgp.training.monitor import Monitor, Run
-from dualgp.training.steps import AbstractStep
-from dualgp.variational_families import AbstractVariationalFamily
+from dualgp.training.sources.batches import AbstractBatches, AbstractSource, Resident
+from dualgp.training.sources.devices import AbstractDevices
+from dualgp.training.steps.base import AbstractStep
+from dualgp.variational_families.base import AbstractVariationalFamily
 
 NEEDS_THE_HOST = (
     "Callbacks, validation, checkpoints, a mesh and data from disk or a stream need the host, so "

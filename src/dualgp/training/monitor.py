@@ -12,14 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from dualgp.arrays import require_count
-from dualgp.dataset import Dataset
-from dualgp.natural_gradients import StepInfo
+from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import require_count
+from dualgp.natural_gradients.step import StepInfo
 from dualgp.training import checkpoints
-from dualgp.training.batches import AbstractSource
-from dualgp.training.devices import AbstractDevices
-from dualgp.training.steps import AbstractStep
-from dualgp.variational_families import AbstractVariationalFamily
+from dualgp.training.sources.batches import AbstractSource
+from dualgp.training.sources.devices import AbstractDevices
+from dualgp.training.steps.base import AbstractStep
+from dualgp.variational_families.base import AbstractVariationalFamily
 
 
 @dataclasses.dataclass

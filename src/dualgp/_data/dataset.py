@@ -1,0 +1,158 @@
+"""Training and test data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from dualgp._numerics.arrays import (
+    ArrayLike,
+    as_columns,
+    as_float,
+    is_traced,
+    require,
+    require_finite,
+    to_device,
+)
+
+_BLOCK_BYTES = 2**25
+
+
+class Dataset(eqx.Module):
+    """Inputs `X` and targets `y`, one row each per observation.
+
+    Args:
+        X: `(N, D)`, or `(N,)` for one column. A `numpy.memmap` stays on disk.
+        y: `(N,)` or `(N, columns)`. NaN marks a missing value among several outputs.
+        weights: How many observations each row counts as.
+        offset: Added to the latent function, such as a log exposure: one column per latent.
+        n_total: The size of the full data, when these rows are a mini-batch of it.
+    """
+
+    X: Any
+    y: Any
+    weights: Any
+    offset: Any
+    n_total: Any
+    is_batch: bool = eqx.field(static=True)
+    mesh: Any = eqx.field(static=True)  # Set by training, when it splits the rows over devices.
+
+    def __init__(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        weights: ArrayLike = None,
+        offset: ArrayLike = None,
+        n_total: ArrayLike = None,
+    ):
+        given = {"X": X, "y": y, "weights": weights, "offset": offset}
+        columns = {name: _load(name, value) for name, value in given.items() if value is not None}
+        if "X" not in columns or "y" not in columns:
+            raise TypeError("Dataset needs both X and y, but one of them is None.")
+        num_rows = len(columns["X"])
+        if num_rows == 0:
+            raise ValueError("X has no rows. A Dataset needs at least one.")
+        for name, array in columns.items():
+            if len(array) != num_rows:
+                raise ValueError(
+                    f"X has {num_rows} rows but {name} has {len(array)}. "
+                    "Give them one row each per observation."
+                )
+            _check_values(name, array)
+        if weights is not None:
+            columns["weights"] = _as_weights(columns["weights"])
+        total = as_float("n_total", num_rows if n_total is None else n_total).reshape(())
+        require("n_total", total, (total >= num_rows) & (total < np.inf), f"at least {num_rows}")
+        on_disk = any(isinstance(array, np.memmap) for array in columns.values())
+        kept = jax.tree.map(_on_disk_or_copied if on_disk else to_device, columns)
+        self.X, self.y, self.weights, self.offset = map(kept.get, given)
+        self.n_total = to_device(total)
+        self.is_batch = n_total is not None and (is_traced(total) or bool(total != num_rows))
+        self.mesh = None
+
+    @property
+    def n(self) -> int:
+        """The number of rows."""
+        return self.X.shape[0]
+
+    @property
+    def on_disk(self) -> bool:
+        return any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(self))
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of a row in a batch, which is in float64 and always has a weight."""
+        columns = jax.tree.leaves((self.X, self.y, self.offset))
+        return 8 * (1 + sum(array.shape[1] for array in columns))
+
+    def replace(self, **changes: Any) -> "Dataset":
+        """A copy with other fields, which are taken on trust."""
+        copy = object.__new__(Dataset)
+        for name in self.__dataclass_fields__:
+            object.__setattr__(copy, name, changes.get(name, getattr(self, name)))
+        return copy
+
+    def map_columns(self, function: Callable) -> "Dataset":
+        """A copy with `function` applied to each array that has an entry for every row."""
+        columns = {"X": self.X, "y": self.y, "weights": self.weights, "offset": self.offset}
+        return self.replace(**jax.tree.map(function, columns))
+
+    def on_host(self) -> "Dataset":
+        """NumPy views of the arrays, unless they are traced: indexing those compiles nothing."""
+        return self if is_traced(self) else jax.tree.map(np.asarray, self)
+
+    def take(self, index: Any, factor: Any) -> "Dataset":
+        """The rows at `index`, with each one's share of the full sum multiplied by `factor`."""
+        rows = self.map_columns(lambda array: array[index].astype(np.float64, copy=False))
+        factor = factor * (index.shape[-1] / self.n)
+        return rows.replace(weights=factor if rows.weights is None else factor * rows.weights)
+
+    def padded(self, num_rows: int) -> "Dataset":
+        """The same sum in `num_rows` rows, so that data of similar sizes share compiled code."""
+        index = np.arange(num_rows)
+        return jax.device_put(self.on_host().take(index % self.n, index < self.n))
+
+
+def blocks(array: Any) -> list:
+    """Views of consecutive rows, small enough to check without loading a file whole."""
+    if not isinstance(array, np.memmap):
+        return [array if is_traced(array) else np.asarray(array)]
+    size = max(1, _BLOCK_BYTES // (8 * array[0].size))
+    return [np.asarray(array[start : start + size]) for start in range(0, len(array), size)]
+
+
+def _on_disk_or_copied(array: Any) -> Any:
+    return array if isinstance(array, np.memmap) or is_traced(array) else np.array(array)
+
+
+def _load(name: str, value: ArrayLike) -> Any:
+    if not isinstance(value, np.memmap):
+        return as_columns(name, value)
+    as_columns(name, value[:1])
+    return value[:, None] if value.ndim == 1 else value
+
+
+def _check_values(name: str, array: Any) -> None:
+    if is_traced(array):
+        return
+    start = 0
+    for block in blocks(array):
+        label = f"{name}[{start}:]" if start else name
+        if name == "y" and block.shape[1] > 1:
+            require(label, block, ~np.isinf(block), "finite, or NaN for a missing output")
+        else:
+            require_finite(label, block, "Drop or fill those rows.")
+        start += len(block)
+
+
+def _as_weights(column: Any) -> Any:
+    if column.shape[1] != 1:
+        raise ValueError(f"weights must be one number per row, but has shape {column.shape}.")
+    weights = column[:, 0]
+    require("weights", weights, weights >= 0, "non-negative")
+    if not is_traced(weights) and not weights.any():
+        raise ValueError("weights are all zero. At least one row must have a positive weight.")
+    return weights

@@ -1,0 +1,100 @@
+"""The one sum over rows, taken in chunks so that memory does not grow with the data."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float
+
+from dualgp._data.dataset import Dataset
+
+_CHUNK_ENTRIES = 2**19  # 4 MB a matrix: the few that a pass needs stay in cache.
+
+
+class Rows(eqx.Module):
+    """Arrays with one leading entry per row. `weight` includes the mini-batch scale."""
+
+    X: Float[Array, "N D"]
+    y: Float[Array, "N C"] | None
+    weight: Float[Array, " N"]
+    offset: Float[Array, "N L"] | None = None
+    state: Any = None
+    mesh: Any = eqx.field(static=True, default=None)
+
+    @staticmethod
+    def of(data: Dataset) -> "Rows":
+        weight = jnp.full(data.n, data.n_total / data.n)
+        weight = weight if data.weights is None else weight * data.weights
+        as_float = lambda array: jnp.asarray(array, jnp.float64)  # noqa: E731
+        X, y, offset = jax.tree.map(as_float, (data.X, data.y, data.offset))
+        return Rows(X, y, weight, offset, mesh=data.mesh)
+
+    @staticmethod
+    def at(X: Float[Array, "N D"]) -> "Rows":
+        return Rows(X, None, jnp.ones(len(X)))
+
+    def with_state(self, state: Any) -> "Rows":
+        return dataclasses.replace(self, state=state)
+
+
+def chunk_size(num_inducing: int, num_latents: int) -> int:
+    """Rows at a time: at least enough that adding up the M x M results costs little."""
+    return max(_CHUNK_ENTRIES // (num_inducing * num_latents), 4 * num_inducing)
+
+
+def sum_rows(visit: Callable[[Rows], tuple[Any, Any]], rows: Rows, chunk: int) -> tuple[Any, Any]:
+    """`visit(rows)`, computed at most `chunk` rows at a time.
+
+    `visit` returns a pair of pytrees: sums weighted by `rows.weight`, and per-row results.
+    Rows that are split over a mesh stay on their devices, and only the sums are exchanged.
+    """
+    num_rows = len(rows.weight)
+    num_chunks = -(-num_rows // chunk)
+    if num_chunks <= 1:
+        return visit(rows)  # XLA partitions this by itself, if the rows are sharded.
+    if rows.mesh is not None:
+        return _sum_over_devices(visit, rows, chunk)
+    size = -(-num_rows // num_chunks)
+
+    @jax.jit  # Traced once, for its shapes and for the loop.
+    @jax.checkpoint
+    def visit_chunk(index: Array) -> tuple[Any, Any]:
+        # The last chunk steps back to stay in bounds, and gives no weight to rows already seen.
+        start = jnp.minimum(index * size, num_rows - size)
+        part = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), rows)
+        is_new = start + jnp.arange(size) >= index * size
+        return visit(eqx.tree_at(lambda part: part.weight, part, part.weight * is_new))
+
+    def accumulate(total: Any, index: Array) -> tuple[Any, Any]:
+        sums, per_row = visit_chunk(index)
+        return jax.tree.map(jnp.add, total, sums), per_row
+
+    def join(stacked: Array) -> Array:
+        whole = stacked[:-1].reshape(-1, *stacked.shape[2:])
+        return jnp.concatenate([whole, stacked[-1, num_chunks * size - num_rows :]])
+
+    indices = jnp.arange(num_chunks)
+    shapes = visit_chunk.eval_shape(jax.ShapeDtypeStruct((), indices.dtype))[0]
+    zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+    sums, per_row = lax.scan(accumulate, zeros, indices)
+    return sums, jax.tree.map(join, per_row)
+
+
+def _sum_over_devices(visit: Callable, rows: Rows, chunk: int) -> tuple[Any, Any]:
+    """Each device loops over chunks of its own rows."""
+    axes = rows.mesh.axis_names
+
+    def on_device(own: Rows) -> tuple[Any, Any]:
+        sums, per_row = sum_rows(visit, dataclasses.replace(own, mesh=None), chunk)
+        return lax.psum(sums, axes), per_row
+
+    split, shared = PartitionSpec(axes), PartitionSpec()
+    # With check_vma, a gradient that `visit` takes would be summed over the devices twice.
+    return jax.shard_map(
+        on_device, mesh=rows.mesh, in_specs=split, out_specs=(shared, split), check_vma=False
+    )(rows)

@@ -1,0 +1,1 @@
+"""Rules that run the sites to a fixed point."""

@@ -1,0 +1,194 @@
+"""Absorb new rows into a fitted model, without the rows that it has already seen.
+
+The old rows live on in the sites (Chang, Verma, John, Solin and Khan, 2023; Bui, Nguyen and
+Turner, 2017), so the new rows' sites are added to them.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+from jaxtyping import Array, Bool, Float
+
+from dualgp._data.dataset import Dataset
+from dualgp._data.row_sums import Rows
+from dualgp._inference.solvers import ascend
+from dualgp._numerics.arrays import (
+    ArrayLike,
+    as_inputs,
+    bucket_size,
+    check_inputs,
+    is_traced,
+    require,
+)
+from dualgp._numerics.jit import compiled
+from dualgp._sparse.basis import Basis, Design, Projection
+from dualgp._sparse.posterior import Posterior
+from dualgp._sparse.sites import RowSites, Sites
+from dualgp._sparse.terms import Variational
+from dualgp.natural_gradients.guard import Trial
+from dualgp.objectives.bounds import check_model_and_data, conjugate_sites
+from dualgp.parameters import is_wrapper
+
+_TOLERANCE = 1e-12  # In nats, as is the next.
+_NOTICEABLE = 1e-3
+_MOST_STEPS = 1000
+_BLOCK_ROWS = 2**16
+
+
+def update(q: Any, new_data: Any, *, inducing_inputs: ArrayLike = None) -> Any:
+    """A copy of `q` that has also seen `new_data`, with the same hyperparameters.
+
+    This is exact for Gaussian noise. For other likelihoods `q` acts as the prior of the new rows,
+    and the earlier rows keep the sites that they had.
+
+    Args:
+        q: Any variational family.
+        new_data: Rows that `q` has not seen. Each counts as its weight, whatever `n_total` says.
+        inducing_inputs: Any number of inducing inputs to move to first. Nothing is lost if they
+            include the old ones.
+    """
+    check_model_and_data(q, new_data, "new_data")
+    moved_to = None if inducing_inputs is None else _wrap_like(q.inducing_inputs, inducing_inputs)
+    for block in _blocks(new_data, q.model.likelihood.conjugate):
+        q, remaining = _update(q, block, moved_to)
+        moved_to = None
+        _check_converged(remaining)
+    return q
+
+
+def _wrap_like(old: Any, new: ArrayLike) -> Any:
+    """The new inducing inputs in the old ones' wrapper, so that frozen ones stay frozen."""
+    num_columns = jax.tree.leaves(old)[0].shape[-1]
+    Z = as_inputs("inducing_inputs", paramax.unwrap(new) if is_wrapper(new) else new, num_columns)
+    if len(Z) == 0:
+        raise ValueError("inducing_inputs has no rows. A model needs at least one.")
+    wrapped = new if is_wrapper(new) else jax.tree.map(lambda _: Z, old)
+    found, wanted = (check_inputs("inducing_inputs", z) for z in (paramax.unwrap(wrapped), Z))
+    remedy = "Wrap them as the model's own inducing inputs were wrapped."
+    require("inducing_inputs", wanted, found == wanted, "a constrained parameter", remedy)
+    return wrapped
+
+
+def _blocks(data: Dataset, can_split: bool) -> Iterator[Dataset]:
+    """`data` with each row counted once, in sizes that are likely to have been compiled."""
+    data = data.replace(n_total=np.float64(data.n), is_batch=False)
+    if is_traced(data):
+        yield data
+        return
+    host, size = data.on_host(), _BLOCK_ROWS if can_split else data.n
+    for start in range(0, data.n, size):
+        index = np.arange(start, min(start + size, data.n))
+        block = host.take(index, np.ones(len(index)))
+        yield block.padded(bucket_size(block.n))
+
+
+def _check_converged(remaining: Array) -> None:
+    if is_traced(remaining):
+        return
+    if not np.isfinite(float(remaining)):
+        raise FloatingPointError(
+            "update gave a model that is not finite. Check that q predicts finite values at "
+            "new_data.X, and that the likelihood can be evaluated there: a log link overflows "
+            "under a very large kernel variance, mean or offset."
+        )
+    if float(remaining) > _NOTICEABLE:
+        warnings.warn(
+            f"update stopped {float(remaining):.3g} nats short of convergence. The new rows may "
+            "be far from what the model expects: check their units, or refit.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+@compiled
+def _update(q: Any, data: Dataset, inducing_inputs: Any) -> tuple[Any, Array]:
+    basis = q.hyperparameters().factorise()
+    sites = q.sites(basis)
+    if inducing_inputs is not None:
+        q = eqx.tree_at(lambda q: q.inducing_inputs, q, inducing_inputs)
+        old, basis = basis, q.hyperparameters().factorise()
+        sites = sites.transformed(_projection(old, basis))
+    if q.model.likelihood.conjugate:
+        sites, remaining = sites + conjugate_sites(Design(basis, Rows.of(data)))[1], jnp.zeros(())
+    else:
+        sites, remaining = _converge((basis, Rows.of(data), sites))
+    return q.with_sites(basis, sites), jnp.where(
+        jnp.isfinite(sites.vector).all(), remaining, np.nan
+    )
+
+
+def _projection(old: Basis, new: Basis) -> Float[Array, "K P M"]:
+    """The covariance of the new whitened inducing values with the old."""
+    prior, Z = new.hyper.model.prior, new.hyper.Z
+    # An inducing input that stays is the same variable, so it keeps its jitter and white noise.
+    nugget = jnp.diagonal(prior.jittered_gram(Z) - prior.cross(Z, Z), axis1=-2, axis2=-1)
+    cross = prior.cross(Z, old.hyper.Z) + nugget[..., None] * _matches(Z, old.hyper.Z)
+    return old.factor.solve(new.factor.solve(cross).mT).mT
+
+
+def _matches(new: Float[Array, "P D"], old: Float[Array, "M D"]) -> Bool[Array, "P M"]:
+    """Equal rows, paired one to one: a row's second copy goes with its second copy."""
+
+    def equal(left: Array, right: Array) -> Array:
+        return (left[:, None] == right).all(-1)
+
+    new_copy, old_copy = (jnp.tril(equal(Z, Z)).sum(-1) for Z in (new, old))
+    return equal(new, old) & (new_copy[:, None] == old_copy)
+
+
+def _evaluate(design: Design, old: Sites, posterior: Posterior) -> tuple[Array, Sites]:
+    """The bound, with `old` standing in for the earlier rows, and the sites that it asks for."""
+
+    def visit(rows: Rows, projection: Projection) -> tuple:
+        likelihood, moments = design.basis.hyper.model.likelihood, posterior.marginals(projection)
+        values, alpha, beta = Variational().derivatives(likelihood, rows, moments)
+        sites = RowSites.matching(moments.mean, alpha, beta).tie(rows, projection)
+        return (jnp.sum(rows.weight * values), sites), None
+
+    value, new = design.sum(visit)[0]
+    return value + old.expected_log(posterior) - posterior.kl(), old + new
+
+
+@eqx.filter_custom_jvp
+def _converge(problem: tuple[Basis, Rows, Sites]) -> tuple[Sites, Array]:
+    """The old sites plus the new rows' converged ones, and the nats that a further step gains."""
+    basis, rows, old = problem
+    design = Design(basis, rows)
+
+    def evaluate(sites: Sites, posterior: Posterior) -> tuple[Array, Sites]:
+        return _evaluate(design, old, posterior)
+
+    posterior = old.posterior()
+    start = Trial(old, posterior, *evaluate(old, posterior))
+    end, remaining = ascend(design, start, evaluate, lambda target: target, _TOLERANCE, _MOST_STEPS)
+    # Under jit nothing can be raised, and the old sites would pass for an answer.
+    is_finite = jnp.isfinite(end.bound)
+    return jax.tree.map(lambda part: jnp.where(is_finite, part, np.nan), end.sites), remaining
+
+
+@_converge.def_jvp
+def _converge_jvp(primals: tuple, tangents: tuple) -> tuple:
+    """Differentiate the fixed point itself, because a loop of unknown length has no adjoint."""
+    sites, remaining = _converge(*primals)
+
+    def step(problem: tuple, sites: Sites) -> Sites:
+        basis, rows, old = problem
+        return _evaluate(Design(basis, rows), old, sites.posterior())[1]
+
+    _, push = eqx.filter_jvp(lambda problem: step(problem, sites), primals, tangents)
+    _, response = jax.linearize(lambda sites: step(primals[0], sites), sites)
+
+    def solve(operator: Any, right: Sites) -> Sites:
+        return jax.scipy.sparse.linalg.gmres(operator, right, tol=1e-10, maxiter=20)[0]
+
+    def unabsorbed(change: Sites) -> Sites:
+        return jax.tree.map(jnp.subtract, change, response(change))
+
+    change = jax.lax.custom_linear_solve(unabsorbed, push, solve, solve)
+    return (sites, remaining), (change, jnp.zeros(()))

@@ -1,0 +1,1 @@
+"""Arrays, factorisations and compilation: nothing here knows of a GP."""

@@ -1,0 +1,53 @@
+"""How public functions are compiled and run."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from dualgp._numerics.arrays import is_tracing, require_x64
+from dualgp._numerics.blas import one_blas_thread
+
+# Together these compile a training loop in 60% of the time, and run it in 85%.
+_XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
+
+
+@functools.cache
+def _xla_options() -> dict[str, Any]:
+    """Those that this XLA knows: it drops options from one release to the next."""
+
+    def is_known(name: str) -> bool:
+        try:
+            jax.jit(lambda: None, compiler_options={name: _XLA_OPTIONS[name]}).lower().compile()
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    return {name: value for name, value in _XLA_OPTIONS.items() if is_known(name)}
+
+
+def tuned(jit: Callable, function: Callable) -> Callable:
+    """`jit(function)`, with our options for XLA wherever it is the outermost call."""
+    nested = jit(function)
+    outermost = functools.cache(lambda: jit(function, compiler_options=_xla_options()))
+
+    def run(*args: Any) -> Any:
+        require_x64()  # A model can outlive the scope that turned it on.
+        return (nested if is_tracing() else outermost())(*args)
+
+    return run
+
+
+def compiled(function: Callable) -> Callable:
+    """`eqx.filter_jit`, `tuned` and run to completion under `one_blas_thread`."""
+    jitted = tuned(eqx.filter_jit, function)
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        with one_blas_thread():
+            results = jitted(*args)
+            return results if is_tracing() else jax.block_until_ready(results)
+
+    return run

@@ -1,0 +1,1 @@
+"""The whitened sparse posterior, its sites, and one pass over the rows."""

@@ -1,0 +1,148 @@
+"""One pass over the rows gives the bound, its hyperparameter gradient and the site targets.
+
+It takes three batch-sized matrix products, and differentiates through no factorisation. Autodiff
+sees only the kernel, the mean function and the likelihood.
+"""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from dualgp._data.row_sums import Rows
+from dualgp._numerics.linalg import matmul, outer, sum_to, symmetric_matmul, upper_matmul
+from dualgp._sparse.basis import Design, Hyperparameters, Projection
+from dualgp._sparse.posterior import Moments, non_negative
+from dualgp._sparse.sites import RowSites, Sites
+from dualgp._sparse.terms import AbstractRowTerm, floor_lift
+from dualgp._sparse.transport import AbstractTransport, InducingAdjoints, Linearisation
+
+# A lift this small, relative to the prior precision, is not worth a fourth product to undo.
+_NEGLIGIBLE_LIFT = 2e-8
+
+
+class RowSums(eqx.Module):
+    """What a pass adds up. `slope` ties `α` and the floored `β`; `lift` is the floor's share."""
+
+    value: Float[Array, ""]
+    slope: Sites
+    lift: Float[Array, "L M M"] | None
+    num_floored: Array
+    gradient: Any
+    residual_adjoint: Float[Array, "K M M"] | None
+
+
+class Pass(eqx.Module):
+    """The bound, the sites that a natural step moves towards, and the gradient in `hyper`."""
+
+    bound: Float[Array, ""]
+    target: Sites
+    lift: Float[Array, "L M M"] | None
+    num_floored: Array
+    gradient: Any
+    row_sites: RowSites
+
+
+def one_pass(
+    design: Design,
+    point: Linearisation,
+    term: AbstractRowTerm,
+    transport: AbstractTransport,
+    beta_floor: Float[Array, ""] | None = None,
+    row_state: Any = None,
+    optimal: Sites | None = None,
+) -> Pass:
+    """Under `jit`, whatever of the result goes unused is never computed.
+
+    `row_state` reaches `term` as `rows.state`. Sites that are known to be their own target can be
+    given as `optimal`, which saves the product that ties it.
+    """
+    visit = functools.partial(_sum_chunk, point, term, beta_floor)
+    sums, row_sites = design.sum(visit, row_state)
+    slope = sums.slope if optimal is None else Sites(point.posterior.mean, optimal.matrix)
+    unfloored = slope if sums.lift is None else Sites(slope.vector, slope.matrix - sums.lift)
+    adjoints = transport.adjoints(point, unfloored)
+    if sums.residual_adjoint is not None:
+        adjoints = eqx.tree_at(lambda a: a.gram, adjoints, adjoints.gram + sums.residual_adjoint)
+    gradient = _inducing_gradient(point.basis.hyper, adjoints)
+    return Pass(
+        bound=sums.value - point.posterior.kl(),
+        target=slope.recentred(point.posterior.mean),
+        lift=sums.lift,
+        num_floored=sums.num_floored,
+        gradient=jax.tree.map(jnp.add, gradient, sums.gradient),
+        row_sites=row_sites,
+    )
+
+
+def _sum_chunk(
+    point: Linearisation,
+    term: AbstractRowTerm,
+    beta_floor: Float[Array, ""] | None,
+    rows: Rows,
+    projection: Projection,
+) -> tuple[RowSums, RowSites]:
+    hyper, count = point.basis.hyper, len(projection.cross)
+    # One product gives both the marginal variances and their derivative in Kzx.
+    explained = matmul(point.gain, projection.whitened)
+    variance = projection.variance - jnp.sum(explained * projection.cross, axis=-2)
+    moments = Moments(
+        point.posterior.mean_at(projection), non_negative(variance), projection.residual
+    )
+    if point.basis.is_delicate:
+        moments = point.posterior.marginals(projection)
+    values, pull_terms = eqx.filter_vjp(
+        lambda hyper, moments: term(hyper.model.likelihood, rows, moments), hyper, moments
+    )
+    likelihood_gradient, slope = pull_terms(rows.weight)
+    alpha, beta = slope.mean, -2 * slope.variance
+
+    weights = point.unwhiten(point.posterior.mean)
+    cross_adjoint = sum_to(outer(weights, alpha) + beta[:, None] * explained, count)
+    variance_adjoint, residual_adjoint = sum_to(slope.variance, count), None
+    if term.uses_residual:
+        interpolation = upper_matmul(point.basis.factor.inverse_upper, projection.whitened)
+        weighted = slope.residual[:, None] * interpolation
+        cross_adjoint -= 2 * weighted
+        variance_adjoint += slope.residual
+        residual_adjoint = symmetric_matmul(weighted, interpolation)
+    _, pull_prior = eqx.filter_vjp(lambda hyper: hyper.prior_at(rows), hyper)
+    (prior_gradient,) = pull_prior((cross_adjoint, alpha, variance_adjoint))
+
+    is_counted = rows.weight > 0
+    unit = jnp.where(is_counted, rows.weight, 1.0)
+    lift = floor_lift(hyper, beta / unit, beta_floor) * is_counted
+    matters = lift * hyper.model.prior.typical_variance(hyper.Z) > _NEGLIGIBLE_LIFT
+    tied = Sites.tie(projection, alpha, beta + lift * rows.weight)
+    tied_lift = None
+    if beta_floor is not None and not hyper.model.likelihood.conjugate:
+        tied_lift = lax.cond(
+            matters.any(),
+            lambda: Sites.tie(projection, alpha, lift * rows.weight).matrix,
+            lambda: jnp.zeros_like(tied.matrix),
+        )
+    sums = RowSums(
+        value=jnp.sum(rows.weight * values),
+        slope=tied,
+        lift=tied_lift,
+        num_floored=matters.sum(),
+        gradient=jax.tree.map(jnp.add, likelihood_gradient, prior_gradient),
+        residual_adjoint=residual_adjoint,
+    )
+    return sums, RowSites.matching(moments.mean, alpha / unit, beta / unit)
+
+
+def _inducing_gradient(hyper: Hyperparameters, adjoints: InducingAdjoints) -> Any:
+    def linearised(moving: Hyperparameters) -> Float[Array, ""]:
+        total = jnp.sum(adjoints.gram * moving.model.prior.jittered_gram(moving.Z))
+        if adjoints.mean is not None:
+            total += jnp.sum(adjoints.mean * moving.mean(moving.Z))
+        if adjoints.moved is not None:
+            total += jnp.sum(adjoints.moved * hyper.model.prior.cross(moving.Z, hyper.Z))
+        return total
+
+    return eqx.filter_grad(linearised)(hyper)

@@ -1,0 +1,320 @@
+"""Save a model to one self-describing file, and load it from the path alone.
+
+The file's header is the model as a JSON tree. A name in it is only ever looked up in a table, so
+a file cannot make anything be imported, and objects are filled in without calling a constructor.
+"""
+
+import dataclasses
+import functools
+import inspect
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+
+from dualgp import (
+    gps,
+    kernels,
+    likelihoods,
+    mean_functions,
+    parameters,
+    priors,
+    variational_families,
+)
+from dualgp._numerics.arrays import is_traced, require_x64
+from dualgp.io.archive import DAMAGE, damaged, read_archive, write_archive
+
+_KIND, _VERSION = "dualgp model", 1
+_USER = "user."
+
+# These names, and the fields of these classes, are the file format: add to them, never rename.
+_PUBLIC_NAMES = {
+    "gps": (gps, "Prior JointModel"),
+    "families": (
+        variational_families,
+        "DualVariationalGaussian VariationalGaussian WhitenedVariationalGaussian",
+    ),
+    "kernels": (
+        kernels,
+        "RBF Matern12 Matern32 Matern52 RationalQuadratic Periodic Linear Polynomial Constant "
+        "White Sum Product Deep",
+    ),
+    "likelihoods": (
+        likelihoods,
+        "Gaussian HeteroscedasticGaussian Bernoulli Binomial Poisson NegativeBinomial StudentT "
+        "Gamma Beta Ordinal Softmax",
+    ),
+    "mean_functions": (mean_functions, "Zero Constant Linear"),
+    "parameters": (parameters, "Real PositiveReal SigmoidBounded LowerTriangular"),
+    "priors": (priors, "Normal LogNormal HalfNormal Gamma Pooled"),
+    "paramax": (
+        paramax,
+        "NonTrainable Parameterize RealToIncreasingOnInterval WeightNormalization",
+    ),
+    "equinox": (eqx, "Partial"),
+    "equinox.nn": (
+        eqx.nn,
+        "MLP Linear Identity Lambda Sequential PReLU Dropout LayerNorm RMSNorm GroupNorm Embedding "
+        "RotaryPositionalEmbedding MultiheadAttention GRUCell LSTMCell Conv Conv1d Conv2d Conv3d "
+        "ConvTranspose ConvTranspose1d ConvTranspose2d ConvTranspose3d Pool AvgPool1d AvgPool2d "
+        "AvgPool3d MaxPool1d MaxPool2d MaxPool3d AdaptivePool AdaptiveAvgPool1d AdaptiveAvgPool2d "
+        "AdaptiveAvgPool3d AdaptiveMaxPool1d AdaptiveMaxPool2d AdaptiveMaxPool3d",
+    ),
+    "jax.nn": (
+        jax.nn,
+        "celu elu gelu glu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid "
+        "log_softmax mish relu relu6 selu sigmoid silu soft_sign softmax softplus sparse_plus "
+        "sparse_sigmoid squareplus standardize tanh",
+    ),
+    "jax.numpy": (
+        jnp,
+        "abs arcsinh arctan cos cumsum exp expm1 float16 float32 float64 log log1p max mean "
+        "ravel reshape sin sqrt square sum tril",
+    ),
+    "jax.lax": (jax.lax, "add max"),
+}
+
+_registered: dict[str, Any] = {}
+
+Item = TypeVar("Item")
+
+
+def save(path: Any, model: Any, *, classes: Any = ()) -> None:
+    """Write `model` to `path`, which keeps its old contents if anything goes wrong.
+
+    Args:
+        path: The file. No suffix is added.
+        model: A variational family, any part of one, or a dict, list or tuple of these and arrays.
+        classes: As for `load`. It is needed only for things that have no name of their own.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"path must be a file name, but got {type(path).__name__}. Call save(path, model)."
+        )
+    encoder = _Encoder(_table(classes))
+    tree = encoder.encode(model, "q")
+    write_archive(path, _KIND, _VERSION, {"needs": encoder.needs, "tree": tree}, encoder.arrays)
+
+
+def load(path: Any, *, classes: Any = ()) -> Any:
+    """Read what `save` wrote.
+
+    Args:
+        path: The file.
+        classes: Your own classes and functions that the model uses, unless they are registered:
+            a list, or a dict from the names that they were saved under.
+    """
+    require_x64()
+    table = _table(classes)
+    header, arrays = read_archive(path, _KIND, _VERSION)
+    try:
+        _require_known(header["needs"], table)
+        return _decode(header["tree"], table, arrays)
+    except _Mismatch as error:
+        raise ValueError(f"Cannot load {path}: {error}") from None
+    except DAMAGE as error:
+        raise damaged(path, _KIND, error) from error
+
+
+def register(item: Item, name: Any = None) -> Item:
+    """Make a class or function known to every `save` and `load`. It works as a decorator.
+
+    `name` is what files call it, by default its `__name__`. A lambda or closure needs one.
+    """
+    _registered.update(_by_name([item] if name is None else {name: item}))
+    return item
+
+
+@functools.cache
+def _built_in() -> dict[str, Any]:
+    table = {
+        f"{prefix}.{name}": getattr(namespace, name)
+        for prefix, (namespace, names) in _PUBLIC_NAMES.items()
+        for name in names.split()
+    }
+    default = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
+    return {**table, "equinox.nn.MLP.final_activation": default}
+
+
+def _table(classes: Any) -> dict[str, Any]:
+    return {**_built_in(), **_registered, **_by_name(classes)}
+
+
+def _by_name(classes: Any) -> dict[str, Any]:
+    if isinstance(classes, Mapping):
+        return {f"{_USER}{name}": item for name, item in classes.items()}
+    table: dict[str, Any] = {}
+    for item in [classes] if callable(classes) else classes:
+        name = getattr(item, "__name__", "")
+        if not name.isidentifier() or table.setdefault(_USER + name, item) is not item:
+            raise ValueError(
+                f"Each of classes must be a class or function with a name of its own, but got "
+                f'{item!r}. Name it: classes={{"name": item}}, or register(item, "name").'
+            )
+    return table
+
+
+def _field_names(kind: type) -> list[str] | None:
+    """The fields of a dataclass (as every Equinox module is) or of a named tuple."""
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return list(kind._fields) if issubclass(kind, tuple) and hasattr(kind, "_fields") else None
+
+
+class _Encoder:
+    """Turns a model into JSON, collecting its arrays and the names that loading will need."""
+
+    def __init__(self, table: dict[str, Any]):
+        self.table = table
+        self.names = {id(item): name for name, item in reversed(table.items())}
+        self.arrays: dict[str, np.ndarray] = {}
+        self.needs: list[str] = []
+
+    def encode(self, node: Any, where: str) -> Any:
+        kind = type(node)
+        if node is None or kind in (bool, int, str):
+            return node
+        if kind is float:
+            return node if math.isfinite(node) else {"float": repr(node)}
+        if kind in (tuple, list):
+            return {kind.__name__: [self.encode(v, f"{where}[{i}]") for i, v in enumerate(node)]}
+        if kind is dict and all(type(key) in (str, int) for key in node):
+            return {"dict": [[k, self.encode(v, f"{where}[{k!r}]")] for k, v in node.items()]}
+        if eqx.is_array(node):
+            return self._array(node, where)
+        if id(node) in self.names:
+            return {"named": self._name(node, where)}
+        if kind is functools.partial:
+            parts = ("func", "args", "keywords")
+            return {"partial": [self.encode(getattr(node, p), f"{where}.{p}") for p in parts]}
+        if (fields := _field_names(kind)) is not None:
+            return self._instance(node, fields, where)
+        # What a closure captured is not in the file, so its name would not identify it.
+        function = inspect.unwrap(node)
+        if inspect.isfunction(function) and function.__closure__ is None:
+            return {"named": self._name(node, where)}
+        raise _unsaveable(where, f"is {node!r}, which is not an array, a module or a plain value")
+
+    def _array(self, array: Any, where: str) -> dict:
+        if is_traced(array):
+            raise TypeError(f"Cannot save {where}: it is traced. Save outside jit, vmap and grad.")
+        entry = str(len(self.arrays))
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            self.arrays[entry] = np.asarray(jax.random.key_data(array))
+            return {"key": entry, "impl": str(jax.random.key_impl(array))}
+        if array.dtype.kind not in "biufcU" or isinstance(array, np.ma.MaskedArray):
+            raise TypeError(
+                f"Cannot save {where}: it is a {type(array).__name__} of {array.dtype}. Convert "
+                "it to a plain array of one of NumPy's own number types."
+            )
+        self.arrays[entry] = np.asarray(array)
+        if isinstance(array, jax.Array):
+            return {"array": entry}
+        return {"numpy" if isinstance(array, np.ndarray) else "scalar": entry}
+
+    def _instance(self, node: Any, fields: list[str], where: str) -> dict:
+        name = self._name(type(node), where)
+        for attribute in getattr(node, "__dict__", ()):
+            is_cache = isinstance(getattr(type(node), attribute, None), functools.cached_property)
+            if not (attribute in fields or attribute.startswith("__") or is_cache):
+                raise TypeError(
+                    f"Cannot save {where}.{attribute}: it is not a declared field of "
+                    f"{type(node).__name__}. Declare it, or make it a property."
+                )
+        values = {field: self.encode(getattr(node, field), f"{where}.{field}") for field in fields}
+        return {"class": name, "fields": values}
+
+    def _name(self, item: Any, where: str) -> str:
+        name = self.names.get(id(item))
+        if name is None:
+            own_name = getattr(item, "__name__", "")
+            if not own_name.isidentifier():
+                raise _unsaveable(where, "is a function with no name")
+            if str(item.__module__).partition(".")[0] in ("dualgp", "equinox"):
+                raise _unsaveable(where, f"is a {own_name}, which the file format does not cover")
+            name = _USER + own_name
+            if self.table.setdefault(name, item) is not item:
+                raise _unsaveable(where, f"is one of two different things named {own_name}")
+        if name not in self.needs:
+            self.needs.append(name)
+        return name
+
+
+def _unsaveable(where: str, reason: str) -> TypeError:
+    return TypeError(
+        f"Cannot save {where}: it {reason}. Models can hold Equinox modules, dataclasses and "
+        'named functions. For anything else, call dualgp.io.register(item, "name") both before '
+        "saving and before loading."
+    )
+
+
+class _Mismatch(Exception):
+    """The file is sound, but the classes at hand are not those that it was saved with."""
+
+
+def _require_known(names: Any, table: dict[str, Any]) -> None:
+    missing = [name for name in names if name not in table]
+    if foreign := [name for name in missing if not name.startswith(_USER)]:
+        raise _Mismatch(
+            f"it uses {foreign}, which this release does not know. If it is from a newer dualgp, "
+            "upgrade to open it."
+        )
+    if missing:
+        raise _Mismatch(
+            f"it uses your own {[name.removeprefix(_USER) for name in missing]}, and a file holds "
+            "no code. Pass them with load(path, classes=[...]), or call dualgp.io.register on each."
+        )
+
+
+def _decode(tree: Any, table: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
+    def decode(node: Any) -> Any:
+        match node:
+            case None | bool() | int() | float() | str():
+                return node
+            case {"float": text}:
+                return float(text)
+            case {"tuple": items}:
+                return tuple(map(decode, items))
+            case {"list": items}:
+                return list(map(decode, items))
+            case {"dict": items}:
+                return {key: decode(value) for key, value in items}
+            case {"array": entry}:
+                return jax.device_put(arrays[entry])
+            case {"numpy": entry}:
+                return arrays[entry]
+            case {"scalar": entry}:
+                return arrays[entry][()]
+            case {"key": entry, "impl": impl}:
+                return jax.random.wrap_key_data(jax.device_put(arrays[entry]), impl=impl)
+            case {"named": name}:
+                return table[name]
+            case {"partial": [function, args, keywords]}:
+                return functools.partial(decode(function), *decode(args), **decode(keywords))
+            case {"class": name, "fields": fields}:
+                return _fill(name, table[name], {key: decode(v) for key, v in fields.items()})
+        raise ValueError(f"unknown entry {str(node)[:80]}")
+
+    return decode(tree)
+
+
+def _fill(name: str, kind: Any, values: dict[str, Any]) -> Any:
+    """An instance of `kind` that holds exactly `values`, as unflattening a pytree would give."""
+    fields = _field_names(kind) if isinstance(kind, type) else None
+    if fields is None or set(fields) != set(values):
+        raise _Mismatch(
+            f"{name.removeprefix(_USER)} was saved with the fields {list(values)}, but here it "
+            f"has {fields or 'none'}. Load it with the definition that it was saved with."
+        )
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, [values[field] for field in fields])
+    instance = object.__new__(kind)
+    for field in fields:
+        object.__setattr__(instance, field, values[field])
+    return instance

@@ -1,0 +1,201 @@
+"""A model's parts and parameters as a table, for terminals and notebooks."""
+
+import dataclasses
+import html
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import paramax
+
+from dualgp._numerics.arrays import is_traced
+from dualgp.parameters import (
+    AbstractParameter,
+    LowerTriangular,
+    PositiveReal,
+    Real,
+    SigmoidBounded,
+    is_wrapper,
+    trainable_mask,
+)
+
+_HEADINGS = ("Name", "Value", "Constraint", "Prior", "Status")
+_MOST_NUMBERS = 8
+_WIDEST_CELL = 80
+_CONSTRAINTS: dict[type, str] = {
+    Real: "none",
+    PositiveReal: "positive",
+    LowerTriangular: "lower triangular",
+    SigmoidBounded: "between {0.low:g} and {0.high:g}",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A parameter with its constrained `value` in full, or a part with a description."""
+
+    path: tuple[str, ...]
+    value: Any
+    constraint: str = ""
+    prior: Any = None
+    status: str = ""
+
+    @property
+    def cells(self) -> list[str]:
+        prior = "" if self.prior is None else repr(self.prior)
+        texts = self.path[-1], _describe(self.value), self.constraint, prior, self.status
+        return [_one_line(text) for text in texts]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What `summary` returns. `rows` maps a name such as `model.likelihood.scale` to its `Row`."""
+
+    title: str
+    rows: dict[str, Row]
+
+    def __repr__(self) -> str:
+        table = [list(_HEADINGS)]
+        for row in self.rows.values():
+            name, *rest = row.cells
+            table.append(["  " * (len(row.path) - 1) + name, *rest])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        table.insert(1, ["-" * width for width in widths])
+        lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+        return "\n".join([self.title, *lines])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Any, depth: int) -> str:
+            indents = [depth] + [0] * (len(cells) - 1)
+            return "".join(
+                f'<{tag} style="text-align:left;padding-left:{0.5 + 1.25 * indent}em">'
+                f"{_code(cell)}</{tag}>"
+                for cell, indent in zip(cells, indents, strict=True)
+            )
+
+        body = "".join(
+            f"<tr>{line('td', row.cells, len(row.path) - 1)}</tr>" for row in self.rows.values()
+        )
+        return (
+            f"<table><caption>{_code(self.title)}</caption>"
+            f"<thead><tr>{line('th', _HEADINGS, 0)}</tr></thead><tbody>{body}</tbody></table>"
+        )
+
+
+def summary(model: Any) -> Summary:
+    """The values, constraints, priors and frozen parameters of a model, or of any part of one."""
+    if not isinstance(model, eqx.Module):
+        raise TypeError(
+            f"model must be a variational family or a part of one, but got {type(model).__name__}. "
+            "A training function returns a pair: model, history = gp.fit_lbfgs(...)."
+        )
+    if is_traced(model):
+        raise TypeError("model is traced, so it has no values to show. Summarise it outside jit.")
+    is_whole = _is_expanded(model) and not is_wrapper(model)
+    rows = list(_children(model, (), False) if is_whole else _rows(model, ("value",), False))
+    with jax.enable_x64(True):  # An estimator's model can be read with no set-up.
+        values = jax.device_get(_unwrap([row.value for row in rows]))
+    filled = (dataclasses.replace(row, value=v) for row, v in zip(rows, values, strict=True))
+    return Summary(_one_line(_heading(model)), {".".join(row.path): row for row in filled})
+
+
+_unwrap = eqx.filter_jit(paramax.unwrap)
+
+
+def _rows(node: Any, path: tuple[str, ...], frozen: bool) -> Iterator[Row]:
+    match node:
+        case paramax.NonTrainable():
+            yield from _rows(node.tree, path, True)
+        case paramax.AbstractUnwrappable():
+            prior = node.prior if isinstance(node, AbstractParameter) else None
+            yield Row(path, node, _constraint(node), prior, _status(node, frozen))
+        case tuple() | list() | dict():
+            for key, part in node.items() if isinstance(node, dict) else enumerate(node):
+                yield from _rows(part, (*path[:-1], f"{path[-1]}[{key!r}]"), frozen)
+        case eqx.Module() if _is_expanded(node):
+            yield Row(path, _heading(node))
+            yield from _children(node, path, frozen)
+        case eqx.Module():
+            description = f"{type(node).__name__}, {_count(node):,} weights"
+            yield Row(path, description, status=_status(node, frozen))
+        case _ if eqx.is_array(node):
+            yield Row(path, node, status=_status(node, frozen))
+
+
+def _children(module: Any, path: tuple[str, ...], frozen: bool) -> Iterator[Row]:
+    for field in dataclasses.fields(module):
+        if not _is_setting(value := getattr(module, field.name)):
+            yield from _rows(value, (*path, field.name), frozen)
+
+
+def _is_ours(node: Any) -> bool:
+    return any(kind.__module__.startswith("dualgp.") for kind in type(node).__mro__)
+
+
+def _is_expanded(module: Any) -> bool:
+    """A network is one row, unless that would hide a constraint, a prior or a kernel."""
+    return any(map(_is_ours, jax.tree.leaves(module, is_leaf=_is_ours)))
+
+
+def _is_setting(value: Any) -> bool:
+    leaves = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, eqx.Module))
+    return not any(isinstance(leaf, eqx.Module) or eqx.is_array(leaf) for leaf in leaves)
+
+
+def _heading(module: Any) -> str:
+    values = {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
+    settings = ", ".join(
+        f"{name}={getattr(value, '__name__', None) or repr(value)}"
+        for name, value in values.items()
+        if value is not None and _is_setting(value)
+    )
+    return type(module).__name__ + (f"({settings})" if settings else "")
+
+
+def _constraint(wrapper: Any) -> str:
+    template = _CONSTRAINTS.get(type(wrapper))
+    return _heading(wrapper) if template is None else template.format(wrapper)
+
+
+def _count(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree) if eqx.is_inexact_array(leaf))
+
+
+def _status(node: Any, frozen: bool) -> str:
+    total = _count(node)
+    moving = 0 if frozen else _count(eqx.filter(node, trainable_mask(node)))
+    if total == 0:
+        return ""
+    return "trainable" if moving == total else "partly frozen" if moving else "frozen"
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if not (eqx.is_array(value) and jax.dtypes.issubdtype(value.dtype, np.number)):
+        return repr(value)
+    if value.ndim == 0:
+        return f"{value:.5g}"
+    if value.size <= _MOST_NUMBERS and value.ndim == 1:
+        return f"[{', '.join(f'{number:.3g}' for number in value)}]"
+    finite = value[np.isfinite(value)]
+    parts = [f"shape {value.shape}"]
+    if finite.size:
+        low, high = finite.min(), finite.max()
+        parts.append(f"all {low:.3g}" if low == high else f"{low:.3g} to {high:.3g}")
+    if finite.size < value.size:
+        parts.append(f"{value.size - finite.size} not finite")
+    return ", ".join(parts)
+
+
+def _one_line(text: str) -> str:
+    # Control characters in a user's text would break the columns, or drive the terminal.
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
+    return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."
+
+
+def _code(text: str) -> str:
+    # A notebook typesets `$...$` as maths everywhere except in `code`.
+    return f'<code style="background:none;color:inherit">{html.escape(text)}</code>'

@@ -1,0 +1,95 @@
+"""The joint Gaussian over the latent function at some inputs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from dualgp._data.row_sums import Rows
+from dualgp._numerics.arrays import ArrayLike, as_inputs
+from dualgp._numerics.jit import compiled
+from dualgp._numerics.linalg import cholesky, matvec, symmetrise
+from dualgp._sparse.basis import Basis
+from dualgp._sparse.posterior import Posterior
+from dualgp.prediction.samples import latents_last
+
+_LARGEST_JOINT = 20_000
+
+
+class LatentGaussian(eqx.Module):
+    """`q(X)`: the joint Gaussian over the latent function at `X`.
+
+    `covariance`, `sample` and `log_prob` form an `N x N` matrix per latent, up to 20,000 rows.
+    """
+
+    mean: Float[Array, "N *L"]
+    variance: Float[Array, "N *L"]
+    basis: Basis
+    posterior: Posterior
+    X: Float[Array, "N D"]
+
+    def stddev(self) -> Float[Array, "N *L"]:
+        return jnp.sqrt(self.variance)
+
+    def covariance(self) -> Float[Array, "*L N N"]:
+        return self._jointly(_covariance_for_users)
+
+    def sample(self, key: Array, sample_shape: Any = ()) -> Float[Array, "..."]:
+        """Joint draws, with shape `(*sample_shape, *mean.shape)`."""
+        return self._jointly(_sample, key, tuple(np.atleast_1d(sample_shape).astype(int).tolist()))
+
+    def log_prob(self, values: ArrayLike) -> Float[Array, ""]:
+        """The joint log density of one value of the latent function at every row."""
+        values = as_inputs("values", values, self.basis.hyper.num_latents)
+        if len(values) != len(self.X):
+            raise ValueError(f"X has {len(self.X)} rows but values has {len(values)}.")
+        return self._jointly(_log_prob, values)
+
+    def _jointly(self, function: Callable, *args: Any) -> Array:
+        limit = int(_LARGEST_JOINT / math.sqrt(self.basis.hyper.num_latents))
+        if len(self.X) > limit:
+            raise ValueError(
+                f"A joint covariance over {len(self.X)} rows is past the limit of {limit}. "
+                "Use .variance for marginals, or q.sample_functions for joint samples."
+            )
+        return function(self, *args)
+
+
+def _covariance(latent: LatentGaussian) -> Float[Array, "L N N"]:
+    basis, posterior = latent.basis, latent.posterior
+    projection = basis.project(Rows.at(latent.X))
+    whitened, spread = projection.whitened, posterior.spread(projection)
+    prior = basis.hyper.model.prior.gram(latent.X)
+    return symmetrise(prior - whitened.mT @ whitened + spread.mT @ spread)
+
+
+def _factor(latent: LatentGaussian) -> Any:
+    # Nearby rows make the covariance singular, to within the rounding of the prior's variance.
+    nugget = 1e-10 * latent.basis.hyper.model.prior.typical_variance(latent.X)
+    return cholesky(_covariance(latent) + nugget[..., None] * jnp.eye(len(latent.X)))
+
+
+@compiled
+def _covariance_for_users(latent: LatentGaussian) -> Array:
+    covariance = _covariance(latent)
+    return covariance[0] if len(covariance) == 1 else covariance
+
+
+@compiled
+def _sample(latent: LatentGaussian, key: Array, shape: tuple[int, ...]) -> Array:
+    lower = _factor(latent).lower
+    noise = jax.random.normal(key, (len(lower), math.prod(shape), len(latent.X)))
+    return latent.mean + latents_last(noise @ lower.mT).reshape(shape + latent.mean.shape)
+
+
+@compiled
+def _log_prob(latent: LatentGaussian, values: Float[Array, "N L"]) -> Array:
+    inverse = _factor(latent).inverse
+    whitened = matvec(inverse, (values - latent.mean.reshape(values.shape)).T)
+    log_scale = jnp.log(jnp.diagonal(inverse, axis1=-2, axis2=-1)).sum()
+    return jax.scipy.stats.norm.logpdf(whitened).sum() + log_scale

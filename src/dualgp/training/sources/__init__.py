@@ -1,0 +1,1 @@
+"""Where each iteration's rows come from, and the devices that they go to."""

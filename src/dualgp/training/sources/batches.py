@@ -1,0 +1,119 @@
+"""Where each iteration's rows come from."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from dualgp._data.dataset import Dataset
+from dualgp.training.sources.devices import AbstractDevices
+from dualgp.training.sources.shuffling import shuffled_rows
+
+_WINDOW_BYTES = 2**22
+_LONGEST_WINDOW = 256
+
+
+class AbstractBatches(eqx.Module):
+    """Batches that compiled code can reach."""
+
+    @abc.abstractmethod
+    def at(self, iteration: Array) -> Dataset: ...
+
+
+class FullBatch(AbstractBatches):
+    data: Dataset
+
+    def at(self, iteration: Array) -> Dataset:
+        return self.data
+
+
+class Shuffled(AbstractBatches):
+    data: Dataset
+    seed: Any
+    size: int = eqx.field(static=True)
+
+    def at(self, iteration: Array) -> Dataset:
+        index, factor = shuffled_rows(jnp, self.seed, iteration, self.data.n, self.size)
+        return self.data.take(index, factor).replace(is_batch=True)
+
+
+class Window(AbstractBatches):
+    """Batches that the host has stacked, for the iterations from `first`."""
+
+    stacked: Dataset
+    first: Any
+
+    def at(self, iteration: Array) -> Dataset:
+        position = iteration - self.first
+        return self.stacked.map_columns(
+            lambda array: lax.dynamic_index_in_dim(array, position, keepdims=False)
+        )
+
+
+class AbstractSource(abc.ABC):
+    """What the host draws batches from.
+
+    Attributes:
+        example: Valid data with the shapes of a batch.
+        identity: What decides the batches, for telling one run's checkpoint from another's.
+    """
+
+    example: Dataset
+    identity: Any
+
+    @abc.abstractmethod
+    def window(self, start: int, count: int) -> tuple[AbstractBatches | None, int]:
+        """Batches for up to `count` iterations from `start`, and how many: 0 at the end."""
+
+
+class Resident(AbstractSource):
+    """Data that stays on the devices, so that the host has nothing to do."""
+
+    def __init__(self, batches: AbstractBatches, example: Dataset, identity: Any):
+        self.batches, self.example, self.identity = batches, example, identity
+
+    def window(self, start: int, count: int) -> tuple[AbstractBatches, int]:
+        return self.batches, count
+
+
+class Gathered(AbstractSource):
+    """The batches of `Shuffled`, read by the host a window at a time."""
+
+    def __init__(self, data: Dataset, seed: Any, size: int, devices: AbstractDevices):
+        self._data, self._seed, self._size, self._devices = data, np.asarray(seed), size, devices
+        self.example, self.identity = example_batch(data, size), (data, seed, size)
+
+    def window(self, start: int, count: int) -> tuple[AbstractBatches, int]:
+        return self.window_at(start, start, count)
+
+    def window_at(self, first: int, draw: int, count: int) -> tuple[Window, int]:
+        """For the iterations from `first`, the batches that `Shuffled` has from `draw`."""
+        # Every window has one shape, so that one compiled loop serves them all.
+        capacity = np.clip(_WINDOW_BYTES // (self._size * self._data.row_bytes), 1, _LONGEST_WINDOW)
+        count, shape = min(count, int(capacity)), (capacity, self._size)
+        index, factor = np.zeros(shape, np.int64), np.zeros(shape)
+        draws = np.arange(draw, draw + count)
+        index[:count], factor[:count] = shuffled_rows(
+            np, self._seed, draws, self._data.n, self._size
+        )
+        stacked = self._devices.take(self._data, index, factor)
+        return Window(stacked.replace(is_batch=True), np.int64(first)), count
+
+
+def all_rows(data: Dataset, devices: AbstractDevices) -> Resident:
+    return Resident(FullBatch(devices.put(data)), data, data)
+
+
+def shuffled(data: Dataset, seed: Any, size: int) -> Resident:
+    batches = Shuffled(jax.device_put(data), seed, size)
+    return Resident(batches, example_batch(data, size), (data, seed, size))
+
+
+def example_batch(data: Dataset, size: int) -> Dataset:
+    rows = data.on_host().take(np.arange(size) % data.n, np.full(size, data.n / size))
+    return jax.device_put(rows.replace(is_batch=True))

@@ -1,0 +1,116 @@
+"""Where training runs: on one device, or with the rows of every batch split over a mesh."""
+
+import abc
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from dualgp._data.dataset import Dataset
+
+
+class AbstractDevices(abc.ABC):
+    @abc.abstractmethod
+    def put(self, data: Dataset) -> Dataset:
+        """All of `data`, where compiled code can reach it."""
+
+    @abc.abstractmethod
+    def take(self, data: Dataset, index: np.ndarray, factor: np.ndarray) -> Dataset:
+        """`data.take`, gathered by the host. Rows are along the last axis of `index`."""
+
+    @abc.abstractmethod
+    def collect(self, results: Any) -> Any:
+        """The results of compiled code, as ordinary arrays of this process."""
+
+    @abc.abstractmethod
+    def poll(self, value: Any) -> np.ndarray:
+        """The `value` of every process, in order. Each must call this at the same point."""
+
+    @property
+    @abc.abstractmethod
+    def is_leader(self) -> bool:
+        """Whether this is the one process that writes files and shows progress."""
+
+    def require_agreement(self, value: Any, fault: str) -> None:
+        values = self.poll(value)
+        if not np.array_equal(values[1:], values[:-1], equal_nan=True):
+            raise ValueError(f"The processes of mesh disagree: {fault}")
+
+
+class OneDevice(AbstractDevices):
+    def put(self, data: Dataset) -> Dataset:
+        return jax.device_put(data)
+
+    def take(self, data: Dataset, index: np.ndarray, factor: np.ndarray) -> Dataset:
+        return jax.device_put(data.on_host().take(index, factor))
+
+    def collect(self, results: Any) -> Any:
+        return results
+
+    def poll(self, value: Any) -> np.ndarray:
+        return np.asarray(value)[None]
+
+    @property
+    def is_leader(self) -> bool:
+        return True
+
+
+class MeshDevices(AbstractDevices):
+    """Each process reads only the rows of its own devices. Rows of no weight even the split."""
+
+    def __init__(self, mesh: Any):
+        if not isinstance(mesh, Mesh):
+            raise TypeError(
+                "mesh must be a jax.sharding.Mesh, such as "
+                f'jax.make_mesh((jax.device_count(),), ("rows",)), but got {mesh!r}.'
+            )
+        devices = sorted(mesh.devices.flat, key=lambda device: (device.process_index, device.id))
+        processes = np.array([device.process_index for device in devices])
+        self._mesh = Mesh(np.array(devices), ("rows",))
+        self._is_local = processes == jax.process_index()
+        if self._mesh.is_multi_process and len(set(processes)) != jax.process_count():
+            raise ValueError(
+                f"mesh has devices of processes {sorted(set(processes.tolist()))}, but there are "
+                f"{jax.process_count()}. Use the devices of one process, or of all of them."
+            )
+
+    def put(self, data: Dataset) -> Dataset:
+        return self.take(data, np.arange(data.n), np.ones(data.n))
+
+    def take(self, data: Dataset, index: np.ndarray, factor: np.ndarray) -> Dataset:
+        *leading, size = index.shape
+        slots = np.arange(size + -size % self._mesh.size).reshape(self._mesh.size, -1)
+        own = slots[self._is_local].ravel()
+        factor = factor[..., own % size] * (own < size) * (slots.size / len(own))
+        part = data.on_host().take(index[..., own % size], factor)
+        sharding = NamedSharding(self._mesh, PartitionSpec(*[None] * len(leading), "rows"))
+
+        def join(array: np.ndarray) -> jax.Array:
+            shape = (*leading, slots.size, *array.shape[index.ndim :])
+            return jax.make_array_from_process_local_data(sharding, array, shape)
+
+        return part.map_columns(join).replace(mesh=self._mesh)
+
+    def collect(self, results: Any) -> Any:
+        everywhere = NamedSharding(self._mesh, PartitionSpec())
+        whole = jax.jit(_unchanged, out_shardings=everywhere)(results)
+        return jax.device_put(jax.device_get(whole))
+
+    def poll(self, value: Any) -> np.ndarray:
+        if not self._mesh.is_multi_process:
+            return np.asarray(value)[None]
+        return multihost_utils.process_allgather(np.asarray(value))
+
+    @property
+    def is_leader(self) -> bool:
+        return bool(self._is_local[0])
+
+
+def devices_of(mesh: Any) -> AbstractDevices:
+    return OneDevice() if mesh is None else MeshDevices(mesh)
+
+
+def _unchanged(tree: Any) -> Any:
+    return tree

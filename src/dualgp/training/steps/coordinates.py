@@ -1,0 +1,118 @@
+"""The numbers that an optimiser moves, and the model that they stand for."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from dualgp._numerics.jit import compiled
+from dualgp._sparse.basis import Hyperparameters
+from dualgp.inducing import grid_spacing
+from dualgp.mean_functions import Constant, Linear
+from dualgp.parameters import PositiveReal, Real, inverse_softplus, log_prior, trainable_mask
+from dualgp.variational_families.base import AbstractVariationalFamily
+
+
+class Coordinates(eqx.Module):
+    """The trainable arrays of `start`, either as they are stored or freed of their units.
+
+    Free of units, positive parameters move in their logarithm, inducing inputs in proportion to
+    their spread, and means in prior standard deviations, so one step size suits data on any scale.
+    """
+
+    start: AbstractVariationalFamily
+    moves_q: bool = eqx.field(static=True)
+    units: Any
+
+    def __init__(self, start: AbstractVariationalFamily, *, moves_q: bool, unit_free: bool):
+        self.start, self.moves_q = start, moves_q
+        self.units = _units(start, _mask(start, moves_q)) if unit_free else None
+
+    def initial(self) -> Any:
+        raw = trainable(self.start, self.moves_q)
+        if self.units is None:
+            return raw
+        logged = _map_positive(lambda raw: jnp.log(jax.nn.softplus(raw)), raw)
+        return jax.tree.map(jnp.divide, logged, self.units)
+
+    def model(self, params: Any) -> AbstractVariationalFamily:
+        if self.units is not None:
+            scaled = jax.tree.map(jnp.multiply, params, self.units)
+            params = _map_positive(lambda logged: inverse_softplus(jnp.exp(logged)), scaled)
+        return eqx.combine(params, eqx.filter(self.start, _mask(self.start, self.moves_q), True))
+
+    def hyperparameters(self, params: Any) -> Hyperparameters:
+        return self.model(params).hyperparameters()
+
+    def loss(self, params: Any, bound: Float[Array, ""], gradient: Any, scale: Any) -> tuple:
+        """`-scale` times a bound plus the log priors, and the gradient of that in `params`.
+
+        `gradient` is the bound's, in the hyperparameters.
+        """
+        (_, prior), pullback = eqx.filter_vjp(
+            lambda params: (self.hyperparameters(params), log_prior(self.model(params))), params
+        )
+        (total,) = pullback((gradient, jnp.ones(())))
+        return jax.tree.map(lambda part: -scale * part, (bound + prior, total))
+
+
+def trainable(q: AbstractVariationalFamily, moves_q: bool) -> Any:
+    return eqx.filter(q, _mask(q, moves_q))
+
+
+def _mask(q: AbstractVariationalFamily, moves_q: bool) -> Any:
+    mask = trainable_mask(q)
+    if moves_q:
+        return mask
+    return eqx.tree_at(lambda q: q.stored_nodes(), mask, [False] * 2)
+
+
+def _map_positive(function: Any, params: Any) -> Any:
+    def is_positive(node: Any) -> bool:
+        return isinstance(node, PositiveReal)
+
+    return jax.tree.map(
+        lambda node: jax.tree.map(function, node) if is_positive(node) else node,
+        params,
+        is_leaf=is_positive,
+    )
+
+
+@compiled
+def _units(q: AbstractVariationalFamily, mask: Any) -> Any:
+    hyper = q.hyperparameters()
+    num_columns = hyper.Z.shape[1]
+    spread = jnp.std(hyper.Z, axis=0)
+    spread = jnp.where(spread > 1e-14 * jnp.abs(hyper.Z).max(0), spread, 1.0)
+    # Between the spacing, which suits fine adjustments, and the spread, which a poor start needs.
+    stride = spread * min(1.0, grid_spacing(*hyper.Z.shape)) ** 0.5
+    stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
+
+    def fill(tree: Any, unit: Array) -> Any:
+        """Only a `Real` is stored in the data's units. Other parameters are logarithms or such."""
+
+        def at(node: Any) -> Any:
+            return jax.tree.map(lambda _: unit if isinstance(node, Real) else jnp.ones(()), node)
+
+        return jax.tree.map(at, tree, is_leaf=lambda node: isinstance(node, Real))
+
+    def mean_units(mean: Any, unit: Array) -> Any:
+        if not isinstance(mean, Linear):
+            return fill(mean, unit if isinstance(mean, Constant) else jnp.ones(()))
+        size = jnp.sqrt(spread**2 + hyper.Z.mean(0) ** 2)
+        shape = next((leaf.shape for leaf in jax.tree.leaves(mean.weights)), (num_columns,))
+        per_column = (unit / size).reshape((*shape[:1], *(1,) * len(shape[1:])))
+        return eqx.tree_at(lambda m: m.weights, fill(mean, unit), fill(mean.weights, per_column))
+
+    params = eqx.filter(q, mask)
+    means = params.model.prior.mean_functions
+    scales = stddev if len(stddev) == len(means) else [stddev.max()] * len(means)
+    by_mean = tuple(mean_units(mean, unit) for mean, unit in zip(means, scales, strict=True))
+    is_tuple = isinstance(params.model.prior.mean_function, tuple)
+    return eqx.tree_at(
+        lambda q: (q.inducing_inputs, q.model.prior.mean_function),
+        fill(params, jnp.ones(())),
+        (fill(params.inducing_inputs, stride), by_mean if is_tuple else by_mean[0]),
+    )

@@ -1,0 +1,161 @@
+"""L-BFGS on the hyperparameters, with the sites converged at every trial point."""
+
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+
+from dualgp._data.dataset import Dataset
+from dualgp._data.row_sums import Rows
+from dualgp._inference.solvers import AbstractSolver
+from dualgp._sparse.basis import Design
+from dualgp._sparse.sites import Sites
+from dualgp.natural_gradients.step import StepInfo
+from dualgp.training.steps.base import AbstractStep, plain_info
+from dualgp.training.steps.coordinates import Coordinates
+from dualgp.variational_families.base import AbstractVariationalFamily
+
+_LBFGS = optax.scale_by_lbfgs(memory_size=30)
+_WINDOW = 10  # Progress is judged over this many trials.
+_LARGEST_MOVE = 1.0  # In unit-free coordinates: a factor of e, or an inducing input's spacing.
+_SEARCHING, _POLISHING, _DONE = range(3)
+
+
+class Point(eqx.Module):
+    """An evaluated point. `loss` and `gradient` include the parameter priors."""
+
+    params: Array
+    loss: Array
+    gradient: Array
+    sites: Sites
+    warm_start: Any
+    remaining: Array
+
+
+class LBFGSState(eqx.Module):
+    """The best point so far, and the trial to make from it: `step_size` along `direction`."""
+
+    iteration: Array
+    best: Point
+    direction: Array
+    step_size: Array
+    memory: Any
+    recent_losses: Array
+    phase: Array
+
+
+class LBFGSStep(AbstractStep):
+    """One trial of a backtracking line search, so that the loop can stop or save after any."""
+
+    coordinates: Coordinates
+    solver: AbstractSolver
+    scale: Any
+    tolerance: Any
+    num_rows: int = eqx.field(static=True)
+
+    def initial_state(self) -> LBFGSState:
+        params = _flatten(self.coordinates.initial())
+        hyper = self.coordinates.start.hyperparameters()
+        zeros, infinite = jnp.zeros_like(params), jnp.array(jnp.inf)
+        warm_start = self.solver.cold_start(self.num_rows, hyper.num_latents)
+        best = Point(params, infinite, zeros, Sites.flat(hyper), warm_start, infinite)
+        zero, recent = jnp.zeros((), int), jnp.full(_WINDOW, jnp.inf)
+        return LBFGSState(zero, best, zeros, jnp.ones(()), _LBFGS.init(params), recent, zero)
+
+    def advance(self, state: Any, batch: Dataset) -> tuple[LBFGSState, StepInfo]:
+        rows, best = Rows.of(batch), state.best
+        is_first, is_polish = state.iteration == 0, state.phase == _POLISHING
+        move = jnp.where(is_polish, 0.0, state.step_size) * state.direction
+        enough = self.tolerance * self.scale * rows.weight.sum()
+        # The sites need only be converged well within the progress that a trial can make.
+        expected = jnp.minimum(-jnp.vdot(best.gradient, move), 100 * enough)
+        loose = 1e-3 * jnp.maximum(expected, enough / _WINDOW) / self.scale
+        accuracy = jnp.where(is_polish, 1e-15 * rows.weight.sum(), loose)
+        max_steps = jnp.where(is_first | is_polish, 200, 30)
+        trial = self._evaluate(best.params + move, best.warm_start, rows, accuracy, max_steps)
+
+        descends = trial.loss <= best.loss + 1e-4 * jnp.vdot(best.gradient, move)
+        is_finite = jnp.isfinite(trial.loss) & jnp.isfinite(trial.gradient).all()
+        is_accepted = is_finite & (descends | is_polish)
+        accepted = (trial, *self._turn(state, trial, is_first))
+        rejected = (best, state.direction, _backtrack(state, trial), state.memory)
+        best, direction, step_size, memory = _select(is_accepted, accepted, rejected)
+
+        is_level = state.recent_losses[0] - best.loss <= enough
+        is_stationary = ~jnp.any(direction != 0)
+        phase = jnp.where(is_level | is_stationary, _POLISHING, _SEARCHING)
+        recent = jnp.append(state.recent_losses[1:], best.loss)
+        phase = jnp.where(is_polish, _DONE, phase).astype(int)
+        state = LBFGSState(state.iteration + 1, best, direction, step_size, memory, recent, phase)
+        return state, plain_info(best.loss)
+
+    def is_done(self, state: Any) -> Any:
+        return state.phase == _DONE
+
+    def warn_if_unfinished(self, state: Any) -> None:
+        if state.best.remaining > (0.1 if self.is_done(state) else 1.0):
+            warnings.warn(
+                "The sites did not converge: a further step would still move q by "
+                f"{state.best.remaining:.2g} nats. For EP, a smaller power is more stable.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+    def start(self) -> AbstractVariationalFamily:
+        return self.coordinates.start
+
+    def learned(self, state: Any) -> Any:
+        return state.best.params, state.best.sites
+
+    def model_of(self, state: Any) -> AbstractVariationalFamily:
+        q = self.coordinates.model(self._unravel(state.best.params))
+        return q.with_sites(q.hyperparameters().factorise(), state.best.sites)
+
+    def _unravel(self, params: Array) -> Any:
+        return ravel_pytree(self.coordinates.initial())[1](params)
+
+    def _evaluate(
+        self, params: Array, warm_start: Any, rows: Rows, accuracy: Array, max_steps: Array
+    ) -> Point:
+        tree = self._unravel(params)
+        design = Design(self.coordinates.hyperparameters(tree).factorise(), rows)
+        solution = self.solver.solve(design, warm_start, accuracy, max_steps)
+        loss, gradient = self.coordinates.loss(tree, solution.bound, solution.gradient, self.scale)
+        flat = _flatten(gradient)
+        return Point(params, loss, flat, solution.sites, solution.warm_start, solution.remaining)
+
+    def _turn(self, state: LBFGSState, new: Point, is_first: Array) -> tuple[Array, Array, Any]:
+        """The direction, step size and memory after moving to `new`."""
+        if new.params.size == 0:
+            return state.direction, state.step_size, state.memory
+        old = state.best
+        is_convex = jnp.vdot(new.params - old.params, new.gradient - old.gradient) > 0
+        ascent, memory = _LBFGS.update(new.gradient, state.memory, new.params)
+        # Without positive curvature L-BFGS has nothing to learn: keep going, twice as far.
+        onward = 2 * state.step_size * state.direction
+        direction, memory = _select(is_convex | is_first, (-ascent, memory), (onward, state.memory))
+        steepest = -new.gradient * jnp.linalg.norm(direction) / jnp.linalg.norm(new.gradient)
+        is_downhill = jnp.vdot(direction, new.gradient) < 0
+        direction = jnp.nan_to_num(jnp.where(is_downhill, direction, steepest))
+        memory = memory._replace(params=new.params, updates=new.gradient)
+        return direction, jnp.minimum(1.0, _LARGEST_MOVE / jnp.abs(direction).max()), memory
+
+
+def _flatten(tree: Any) -> Array:
+    return ravel_pytree(tree)[0].astype(float)  # An empty tree would give float32.
+
+
+def _backtrack(state: LBFGSState, trial: Point) -> Array:
+    """The minimum of the parabola through the best point, its slope and the failed trial."""
+    slope = state.step_size * jnp.vdot(state.best.gradient, state.direction)
+    share = -slope / (2 * (trial.loss - state.best.loss - slope))
+    return state.step_size * jnp.clip(jnp.nan_to_num(share), 0.1, 0.5)
+
+
+def _select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

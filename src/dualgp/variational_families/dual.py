@@ -1,0 +1,76 @@
+"""The family that stores the likelihood's sites."""
+
+from typing import Any, ClassVar
+
+from dualgp._numerics.linalg import (
+    lower_matmul,
+    matmul,
+    matmul_transposed,
+    matvec,
+    outer,
+    sum_to,
+    symmetric_matmul,
+    symmetrise,
+)
+from dualgp._sparse.basis import Basis
+from dualgp._sparse.posterior import Posterior
+from dualgp._sparse.sites import Sites
+from dualgp._sparse.transport import AbstractTransport, InducingAdjoints, Linearisation
+from dualgp.parameters import Learnable, Real, learnable
+from dualgp.variational_families.base import AbstractVariationalFamily, Stored
+
+
+class HoldSites(AbstractTransport):
+    """The sites stay what they were, projected onto the inducing values at the new inputs."""
+
+    def carry(self, sites: Sites, old: Basis, new: Basis) -> Sites:
+        prior, Z = new.hyper.model.prior, new.hyper.Z
+        # As a correction to Kzz = L L', the projection is exactly the identity while Z stays put.
+        moved = prior.cross(Z, old.hyper.Z) - prior.cross(Z, Z)
+        whitened = new.factor.upper + lower_matmul(new.factor.inverse, moved)
+        return sites.transformed(matmul(whitened, old.factor.inverse_upper))
+
+    def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:
+        inverse_upper, gain = point.basis.factor.inverse_upper, point.gain
+        count = len(inverse_upper)
+        weights = point.unwhiten(point.posterior.mean)
+        error = slope.vector - point.posterior.mean
+        curved = matmul(gain, slope.matrix)
+        quadratic = sum_to(symmetric_matmul(curved + gain, gain), count)
+        pull = matvec(gain, error)
+        gram = -quadratic / 2 - sum_to(outer(pull + weights / 2, weights), count)
+        exchange = outer(pull, weights) - outer(weights, point.unwhiten(error) - pull)
+        linear = matmul_transposed(sum_to(curved, count), inverse_upper)
+        return InducingAdjoints(gram, moved=quadratic - linear + sum_to(exchange, count))
+
+
+class DualVariationalGaussian(AbstractVariationalFamily):
+    """t-SVGP (Adam et al., 2021): `q(u) ∝ p(u) exp(λ1'ũ - ũ'Λ2 ũ / 2)`, with `ũ = u - μ(Z)`.
+
+    `dual_vector` is `λ1` and `dual_matrix` is `Λ2`. Both start at zero, which is the prior.
+    """
+
+    dual_vector: Learnable = learnable(Real, "dual_vector")
+    dual_matrix: Learnable = learnable(Real, "dual_matrix")
+
+    stored_fields: ClassVar[tuple[str, str]] = ("dual_vector", "dual_matrix")
+    transport: ClassVar[AbstractTransport] = HoldSites()
+    stores_sites: ClassVar[bool] = True
+
+    def __init__(
+        self, model: Any, inducing_inputs: Any, dual_vector: Any = None, dual_matrix: Any = None
+    ):
+        self._initialise(model, inducing_inputs, dual_vector, dual_matrix)
+
+    def sites(self, basis: Basis) -> Sites:
+        return Sites(*self.stored()).transformed(basis.factor.upper)
+
+    def posterior(self, basis: Basis) -> Posterior:
+        return self.sites(basis).posterior()
+
+    def store(self, basis: Basis, sites: Sites) -> Stored:
+        solve = basis.factor.solve_upper
+        return solve(sites.vector[..., None])[..., 0], symmetrise(solve(solve(sites.matrix).mT))
+
+    def stored_prior(self) -> tuple[Any, Any]:
+        return self._zeros()

@@ -1,0 +1,138 @@
+"""The families that store a mean and a covariance."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+import paramax
+from jaxtyping import Array, Float
+
+from dualgp._numerics.jit import compiled
+from dualgp._numerics.linalg import (
+    cholesky,
+    lower_half,
+    matmul_transposed,
+    matvec,
+    outer,
+    sum_to,
+    upper_matmul,
+    vecmat,
+)
+from dualgp._sparse.basis import Basis, Hyperparameters
+from dualgp._sparse.posterior import Posterior
+from dualgp._sparse.sites import Sites
+from dualgp._sparse.transport import AbstractTransport, InducingAdjoints, Linearisation
+from dualgp.gps import JointModel
+from dualgp.parameters import Learnable, LowerTriangular, Real, learnable
+from dualgp.variational_families.base import AbstractVariationalFamily, Stored
+
+
+class HoldWhitened(AbstractTransport):
+    """`q(v)` stays what it was."""
+
+    def carry(self, sites: Sites, old: Basis, new: Basis) -> Sites:
+        return sites
+
+    def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:
+        return InducingAdjoints(_through_whitening(point, _whitening_adjoint(point, slope)))
+
+
+class HoldMoments(AbstractTransport):
+    """`q(u)` stays what it was, so the prior's share of it changes basis too."""
+
+    def carry(self, sites: Sites, old: Basis, new: Basis) -> Sites:
+        identity = jnp.eye(len(new.hyper.Z))
+        change = upper_matmul(new.factor.upper, old.factor.inverse_upper)
+        shift = old.hyper.mean(old.hyper.Z) - new.hyper.mean(new.hyper.Z)
+        whole = Sites(sites.vector, sites.matrix + identity).transformed(change)
+        whole = whole.recentred(vecmat(shift, new.factor.inverse_upper))
+        return Sites(whole.vector, whole.matrix - identity)
+
+    def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:
+        mean = point.posterior.mean
+        error = slope.vector - mean
+        adjoint = _whitening_adjoint(point, slope) + outer(error, mean)
+        # B S = I - S, and G S is the transpose of a product that the line above already needs.
+        adjoint += jnp.eye(mean.shape[-1]) - point.covariance - (point.covariance @ slope.matrix).mT
+        return InducingAdjoints(_through_whitening(point, adjoint), mean=-point.unwhiten(error))
+
+
+def _whitening_adjoint(point: Linearisation, slope: Sites) -> Float[Array, "L M M"]:
+    """The derivative of the rows' terms in `X`, where `W` becomes `(I + X) W`."""
+    mean = point.posterior.mean
+    return outer(mean, slope.vector) + slope.matrix - point.covariance @ slope.matrix
+
+
+def _through_whitening(point: Linearisation, adjoint: Array) -> Float[Array, "K M M"]:
+    inverse_upper = point.basis.factor.inverse_upper
+    half = lower_half(sum_to(adjoint, len(inverse_upper)))
+    return -matmul_transposed(upper_matmul(inverse_upper, half), inverse_upper)
+
+
+class AbstractMomentFamily(AbstractVariationalFamily):
+    """Stores a mean, and the lower Cholesky factor of a covariance."""
+
+    variational_mean: Learnable = learnable(Real, "variational_mean")
+    variational_root_covariance: Learnable = learnable(
+        LowerTriangular, "variational_root_covariance"
+    )
+
+    stored_fields: ClassVar[tuple[str, str]] = ("variational_mean", "variational_root_covariance")
+
+    def __init__(
+        self,
+        model: Any,
+        inducing_inputs: Any,
+        variational_mean: Any = None,
+        variational_root_covariance: Any = None,
+    ):
+        self._initialise(model, inducing_inputs, variational_mean, variational_root_covariance)
+
+
+class WhitenedVariationalGaussian(AbstractMomentFamily):
+    """The moments of `v`, where `u = μ(Z) + chol(Kzz) v`. They start at the prior."""
+
+    transport: ClassVar[AbstractTransport] = HoldWhitened()
+
+    def posterior(self, basis: Basis) -> Posterior:
+        mean, root = self.stored()
+        return Posterior(mean, root, is_upper=False)
+
+    def store(self, basis: Basis, sites: Sites) -> Stored:
+        return _whitened_moments(sites)
+
+    def stored_prior(self) -> tuple[Any, Any]:
+        vector, matrix = self._zeros()
+        return vector, matrix + np.eye(matrix.shape[-1])
+
+
+class VariationalGaussian(AbstractMomentFamily):
+    """SVGP (Hensman et al., 2013): the moments of `u` itself. They start at the prior."""
+
+    transport: ClassVar[AbstractTransport] = HoldMoments()
+
+    def posterior(self, basis: Basis) -> Posterior:
+        mean, root = self.stored()
+        centred = mean - basis.hyper.mean(basis.hyper.Z)
+        solve = basis.factor.solve
+        return Posterior(solve(centred[..., None])[..., 0], solve(root), is_upper=False)
+
+    def store(self, basis: Basis, sites: Sites) -> Stored:
+        mean, root = _whitened_moments(sites)
+        lower = basis.factor.lower
+        return basis.hyper.mean(basis.hyper.Z) + matvec(lower, mean), lower @ root
+
+    def stored_prior(self) -> tuple[Any, Any]:
+        return _prior_moments(self.model, self.inducing_inputs)
+
+
+def _whitened_moments(sites: Sites) -> Stored:
+    posterior = sites.posterior()
+    return posterior.mean, cholesky(posterior.covariance).lower
+
+
+@compiled
+def _prior_moments(model: JointModel, inducing_inputs: Any) -> Stored:
+    hyper = Hyperparameters(*paramax.unwrap((model, inducing_inputs)))
+    mean, lower = hyper.mean(hyper.Z), hyper.factorise().factor.lower
+    return mean, jnp.broadcast_to(lower, (len(mean), *lower.shape[1:]))
