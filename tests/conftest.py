@@ -1,3 +1,25 @@
+import contextlib
+
 import jax
+import jaxtyping
+import pytest
 
 jax.config.update("jax_enable_x64", True)
+jaxtyping.install_import_hook("dualgp", "beartype.beartype")
+
+
+@pytest.fixture(autouse=True)
+def _bad_input_meets_our_own_checks(monkeypatch):
+    """Annotations are enforced, except where a test expects the error that a user would see."""
+    plain_raises = pytest.raises
+
+    @contextlib.contextmanager
+    def raises(*args, **options):
+        jaxtyping.config.update("jaxtyping_disable", True)
+        try:
+            with plain_raises(*args, **options) as caught:
+                yield caught
+        finally:
+            jaxtyping.config.update("jaxtyping_disable", False)
+
+    monkeypatch.setattr(pytest, "raises", raises)

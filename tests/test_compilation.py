@@ -45,7 +45,7 @@ def test_code_under_jit_and_vmap_sets_and_lifts_the_limit_itself(monkeypatch):
     def square(matrix):
         return blas.with_one_blas_thread(lambda m: m @ m, 1000, matrix)
 
-    monkeypatch.setattr(compilation, "_hold_limit", record)
+    monkeypatch.setattr(blas, "_hold_limit", record)
     assert np.all(jax.jit(jax.vmap(square))(np.ones((2, 5, 5))) == 5)
     jax.effects_barrier()
     assert seen[0] == 1 and threads() == 2

@@ -60,7 +60,7 @@ class Constant(AbstractMeanFunction):
         return self.constant
 
 
-def _weights(value: ArrayLike, *, name: str) -> Real:
+def _weights(value: ArrayLike | None, *, name: str) -> Real:
     return Real(0.0 if value is None else value, name=name)
 
 

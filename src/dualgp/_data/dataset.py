@@ -44,9 +44,9 @@ class Dataset(eqx.Module):
         X: ArrayLike,
         y: ArrayLike,
         *,
-        weights: ArrayLike = None,
-        offset: ArrayLike = None,
-        n_total: ArrayLike = None,
+        weights: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        n_total: ArrayLike | None = None,
     ):
         given = {"X": X, "y": y, "weights": weights, "offset": offset}
         columns = {name: _load(name, value) for name, value in given.items() if value is not None}

@@ -41,7 +41,7 @@ _MOST_STEPS = 1000
 _BLOCK_ROWS = 2**16
 
 
-def update(q: Any, new_data: Any, *, inducing_inputs: ArrayLike = None) -> Any:
+def update(q: Any, new_data: Any, *, inducing_inputs: ArrayLike | None = None) -> Any:
     """A copy of `q` that has also seen `new_data`, with the same hyperparameters.
 
     This is exact for Gaussian noise. For other likelihoods `q` acts as the prior of the new rows,

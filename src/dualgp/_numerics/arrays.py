@@ -4,7 +4,8 @@ Values are checked with NumPy, on concrete arrays only: that compiles nothing, a
 `jit` there is nothing to look at but shapes.
 """
 
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,19 @@ import numpy as np
 from jax.extend.core import find_top_trace
 from jaxtyping import Array, Float
 
+
+@runtime_checkable
+class SupportsArray(Protocol):
+    def __array__(self) -> np.ndarray: ...
+
+
 #: A NumPy or JAX array, a number, a (nested) list, or a numeric data frame or series.
-ArrayLike: TypeAlias = Any
+ArrayLike: TypeAlias = Array | SupportsArray | Sequence[object] | float | int
+#: A NumPy array on the host, or a JAX one on a device or under a trace.
+AnyArray: TypeAlias = np.ndarray | Array
+Integer: TypeAlias = int | np.integer
+#: A JAX random key, of the new style or the old.
+Key: TypeAlias = AnyArray
 
 
 def require_x64() -> None:

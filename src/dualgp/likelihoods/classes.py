@@ -123,7 +123,12 @@ class Ordinal(AbstractClassLikelihood):
 
     log_concave = True
 
-    def __init__(self, num_classes: Any, first_cutpoint: ArrayLike = None, gaps: ArrayLike = None):
+    def __init__(
+        self,
+        num_classes: Any,
+        first_cutpoint: ArrayLike | None = None,
+        gaps: ArrayLike | None = None,
+    ):
         self.num_classes = require_count("num_classes", num_classes, minimum=2)
         below = np.arange(1, self.num_classes)
         even = np.log(below / below[::-1])

@@ -31,7 +31,7 @@ def fit(
     q: Any,
     data: Any = None,
     *,
-    X: ArrayLike = None,
+    X: ArrayLike | None = None,
     level: ArrayLike = 0.95,
     latent: bool = False,
     names: Any = None,

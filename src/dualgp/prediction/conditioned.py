@@ -57,7 +57,7 @@ class ConditionedPosterior(eqx.Module):
         X = as_inputs("X", X, self.basis.hyper.Z.shape[1])
         return LatentGaussian(*self.marginals(X), self.basis, self.posterior, X)
 
-    def predict_y(self, X: ArrayLike, *, offset: ArrayLike = None, **options: Any) -> Any:
+    def predict_y(self, X: ArrayLike, *, offset: ArrayLike | None = None, **options: Any) -> Any:
         """The distribution of new observations. `options`, like `trials`, go to the likelihood."""
         mean, variance = self.marginals(X)
         model = self.basis.hyper.model

@@ -57,7 +57,7 @@ class AbstractVariationalFamily(eqx.Module):
         """`q(X)`, by GPJax's name for it."""
         return self(X)
 
-    def predict_y(self, X: ArrayLike, *, offset: ArrayLike = None, **options: Any) -> Any:
+    def predict_y(self, X: ArrayLike, *, offset: ArrayLike | None = None, **options: Any) -> Any:
         """The distribution of new observations. `options`, like `trials`, go to the likelihood."""
         return _condition(self).predict_y(X, offset=offset, **options)
 
