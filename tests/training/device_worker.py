@@ -30,7 +30,9 @@ def problem(family, likelihood):
     rng = np.random.default_rng(0)
     X = rng.uniform(-3, 3, (NUM_ROWS, 2))
     y = np.sin(X[:, 0]) + 0.3 * rng.normal(size=NUM_ROWS)
-    data = gp.Dataset(X, y if likelihood.conjugate else y > 0, weights=rng.uniform(1, 2, NUM_ROWS))
+    data = gp.Dataset(
+        X, y if likelihood.is_gaussian else y > 0, weights=rng.uniform(1, 2, NUM_ROWS)
+    )
     q = family(gp.gps.Prior(gp.kernels.RBF()) * likelihood, X[:NUM_INDUCING])
     return {"model": q, "train_data": data, "verbose": False}
 

@@ -55,7 +55,7 @@ def update(q: Any, new_data: Any, *, inducing_inputs: ArrayLike | None = None) -
     """
     check_model_and_data(q, new_data, "new_data")
     moved_to = None if inducing_inputs is None else _wrap_like(q.inducing_inputs, inducing_inputs)
-    for block in _blocks(new_data, q.model.likelihood.conjugate):
+    for block in _blocks(new_data, q.model.likelihood.is_gaussian):
         q, remaining = _update(q, block, moved_to)
         moved_to = None
         _check_converged(remaining)
@@ -114,7 +114,7 @@ def _update(q: Any, data: Dataset, inducing_inputs: Any) -> tuple[Any, Array]:
         q = eqx.tree_at(lambda q: q.inducing_inputs, q, inducing_inputs)
         old, basis = basis, q.hyperparameters().factorise()
         sites = sites.transformed(_projection(old, basis))
-    if q.model.likelihood.conjugate:
+    if q.model.likelihood.is_gaussian:
         sites, remaining = sites + conjugate_sites(Design(basis, Rows.of(data)))[1], jnp.zeros(())
     else:
         sites, remaining = _converge((basis, Rows.of(data), sites))

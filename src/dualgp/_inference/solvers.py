@@ -76,7 +76,7 @@ class VariationalSolver(AbstractSolver):
 
 
 def variational_solver(term: AbstractRowTerm, likelihood: Any) -> AbstractSolver:
-    return ConjugateSolver(term) if likelihood.conjugate else VariationalSolver(term)
+    return ConjugateSolver(term) if likelihood.is_gaussian else VariationalSolver(term)
 
 
 def ascend(

@@ -16,7 +16,8 @@ class Module(eqx.Module):
                     f"paths would ignore an override. Subclass {parent.__name__} instead."
                 )
             for name in vars(base).keys() & vars(cls).keys():
-                if getattr(getattr(base, name, None), "__final__", False):
+                member = getattr(base, name, None)
+                if getattr(getattr(member, "fget", member), "__final__", False):
                     raise TypeError(
                         f"{cls.__name__} cannot override {base.__name__}.{name}, which is final: "
                         f"training would not use the override. See help({base.__name__})."

@@ -119,7 +119,7 @@ def _sum_chunk(
     matters = lift * hyper.model.prior.typical_variance(hyper.Z) > _NEGLIGIBLE_LIFT
     tied = Sites.tie(projection, alpha, beta + lift * rows.weight)
     tied_lift = None
-    if beta_floor is not None and not hyper.model.likelihood.conjugate:
+    if beta_floor is not None and not hyper.model.likelihood.is_gaussian:
         tied_lift = lax.cond(
             matters.any(),
             lambda: Sites.tie(projection, alpha, lift * rows.weight).matrix,

@@ -68,7 +68,7 @@ class Tight(AbstractRowTerm):
 
 
 def require_gaussian(bound: str, likelihood: Any) -> None:
-    if not likelihood.conjugate:
+    if not likelihood.is_gaussian:
         raise TypeError(
             f"{bound} is defined for the Gaussian likelihood only, but the model has "
             f"{type(likelihood).__name__}. Use elbo."
@@ -80,6 +80,6 @@ def floor_lift(
 ) -> Float[Array, "L N"]:
     """What must be added to `beta` to reach `beta_floor` times the prior precision."""
     # A Gaussian's β is exact, and is zero for a missing output, which must stay without effect.
-    if beta_floor is None or hyper.model.likelihood.conjugate:
+    if beta_floor is None or hyper.model.likelihood.is_gaussian:
         return jnp.zeros_like(beta)
     return jnp.maximum(beta_floor / hyper.model.prior.typical_variance(hyper.Z) - beta, 0.0)

@@ -25,7 +25,7 @@ def train(
 ) -> tuple[Any, np.ndarray]:
     """`report(progress, history)` is called now and then, and stops training by returning True."""
     likelihood, padded = q.model.likelihood, data.padded(_shared_size(data.n))
-    bound = tight_elbo if likelihood.conjugate else elbo
+    bound = tight_elbo if likelihood.is_gaussian else elbo
     options: dict[str, Any] = {
         "train_data": padded,
         "objective": lambda q, data: -bound(q, data),

@@ -1,9 +1,8 @@
 """The interface of a likelihood, and everything that follows from its log density alone."""
 
 import abc
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ from dualgp._numerics.arrays import (
     require,
     require_finite,
 )
+from dualgp._numerics.modules import Module
 from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.predictive import Predictive, Row, for_each_row
 from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar
@@ -30,13 +30,15 @@ Targets: TypeAlias = Any
 LOG_LINK_RADIUS = 3.0
 
 
-class AbstractLikelihood(eqx.Module):
+class AbstractLikelihood(Module):
     """An observation model p(y | f). A subclass needs only `log_density`.
 
     That and the `conditional_*` hooks see one row, with the parameters unwrapped. The private
     methods also work on one row: they integrate numerically, and the built-in likelihoods replace
     them where there is something better. Plain class attributes can override the properties.
     """
+
+    _is_gaussian: ClassVar[bool] = False
 
     @abc.abstractmethod
     def log_density(self, y: Row, f: Row) -> Scalar:
@@ -72,9 +74,10 @@ class AbstractLikelihood(eqx.Module):
         return True
 
     @property
-    def conjugate(self) -> bool:
-        """Whether the log density is quadratic in f."""
-        return False
+    @final
+    def is_gaussian(self) -> bool:
+        """Whether this is the built-in `Gaussian`, whose sites are known in closed form."""
+        return self._is_gaussian
 
     @property
     def log_concave(self) -> bool:

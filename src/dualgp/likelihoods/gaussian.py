@@ -33,7 +33,7 @@ class Gaussian(AbstractLikelihood):
     num_outputs: int = eqx.field(static=True)
     obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev")
 
-    conjugate = True
+    _is_gaussian = True
     noise_field = "obs_stddev"
     log_concave = True
 

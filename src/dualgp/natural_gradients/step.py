@@ -169,7 +169,7 @@ def update_sites(
         def evaluate(sites: Sites, posterior: Posterior) -> tuple:
             return term.bound(design, posterior), None
 
-    if loss.term is not None and basis.hyper.model.likelihood.conjugate:
+    if loss.term is not None and basis.hyper.model.likelihood.is_gaussian:
         taken, is_far = rate, jnp.array(False)
     else:
         start = Trial(sites, posterior, bound)

@@ -52,7 +52,7 @@ def recognise(objective: Any, q: AbstractVariationalFamily, data: Dataset) -> Lo
         raise TypeError(f"objective must return one scalar, but returned {traced.outvars}.")
     is_collapsed, scale = _calls(traced, collapsed_bound.__name__), _scale_of_first_call(traced)
     if scale is not None:
-        terms = [Variational(), Tight()] if q.model.likelihood.conjugate else [Variational()]
+        terms = [Variational(), Tight()] if q.model.likelihood.is_gaussian else [Variational()]
         for term in terms:
             bound = collapsed_bound if is_collapsed else uncollapsed_bound
             extra = () if is_collapsed else (term,)
