@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from dualgp import Dataset
-from dualgp._data import dataset
+from dualgp._data import tables
 from dualgp._data.row_sums import Rows, sum_rows
 
 X, Y = np.arange(10.0).reshape(5, 2), np.array([0.0, 1, 1, 0, 1])
@@ -32,7 +32,7 @@ def test_ordinary_input_is_read_as_float64_columns(inputs, targets):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"X": np.where(X == 5, np.nan, X)}, r"X must be finite, but found nan at index \[2, 1\]"),
+        ({"X": np.where(X == 5, np.nan, X)}, r"X must be finite, but found nan in row 2, column 1"),
         ({"y": np.where(Y == 1, np.nan, Y)}, "y must be finite"),
         ({"y": np.c_[Y, Y + np.inf]}, "y must be finite, or NaN"),
         ({"X": X[:0], "y": Y[:0]}, "X has no rows"),
@@ -70,7 +70,7 @@ def test_padding_and_chunks_leave_the_sum_alone(chunk):
 
 
 def test_a_memory_map_is_checked_without_being_loaded(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "_BLOCK_BYTES", 2**16)
+    monkeypatch.setattr(tables, "_BLOCK_BYTES", 2**16)
     table = np.lib.format.open_memmap(tmp_path / "table.npy", "w+", np.float32, (200_000, 5))
     tracemalloc.start()
     try:
@@ -82,5 +82,5 @@ def test_a_memory_map_is_checked_without_being_loaded(tmp_path, monkeypatch):
     assert np.may_share_memory(data.X, table)
     assert np.may_share_memory(data.y, table)
     table[2**17 + 3, 2] = np.inf
-    with pytest.raises(ValueError, match=r"X\[131072:\] must be finite.* \[3, 2\]"):
+    with pytest.raises(ValueError, match=r"X must be finite.* row 131075, column 2"):
         Dataset(table[:, :4], table[:, 4])

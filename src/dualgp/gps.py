@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dualgp._data.dataset import Dataset, blocks
+from dualgp._data.dataset import Dataset
+from dualgp._data.tables import blocks
 from dualgp._numerics.arrays import require, require_x64
 from dualgp.kernels import AbstractKernel
 from dualgp.likelihoods import AbstractLikelihood

@@ -7,17 +7,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from dualgp._numerics.arrays import (
-    ArrayLike,
-    as_columns,
-    as_float,
-    is_traced,
-    require,
-    require_finite,
-    to_device,
-)
-
-_BLOCK_BYTES = 2**25
+from dualgp._data.tables import finite_table
+from dualgp._numerics.arrays import ArrayLike, as_float, is_traced, require, to_device
 
 
 class Dataset(eqx.Module):
@@ -49,25 +40,26 @@ class Dataset(eqx.Module):
         n_total: ArrayLike | None = None,
     ):
         given = {"X": X, "y": y, "weights": weights, "offset": offset}
-        columns = {name: _load(name, value) for name, value in given.items() if value is not None}
+        columns = {
+            name: finite_table(name, value, allow_gaps=name == "y")
+            for name, value in given.items()
+            if value is not None
+        }
         if "X" not in columns or "y" not in columns:
             raise TypeError("Dataset needs both X and y, but one of them is None.")
         num_rows = len(columns["X"])
-        if num_rows == 0:
-            raise ValueError("X has no rows. A Dataset needs at least one.")
         for name, array in columns.items():
             if len(array) != num_rows:
                 raise ValueError(
                     f"X has {num_rows} rows but {name} has {len(array)}. "
                     "Give them one row each per observation."
                 )
-            _check_values(name, array)
         if weights is not None:
             columns["weights"] = _as_weights(columns["weights"])
         total = as_float("n_total", num_rows if n_total is None else n_total).reshape(())
         require("n_total", total, (total >= num_rows) & (total < np.inf), f"at least {num_rows}")
         on_disk = any(isinstance(array, np.memmap) for array in columns.values())
-        kept = jax.tree.map(_on_disk_or_copied if on_disk else to_device, columns)
+        kept = jax.tree.map(_on_disk_or_copied if on_disk else _in_float64, columns)
         self.X, self.y, self.weights, self.offset = map(kept.get, given)
         self.n_total = to_device(total)
         self.is_batch = n_total is not None and (is_traced(total) or bool(total != num_rows))
@@ -116,36 +108,12 @@ class Dataset(eqx.Module):
         return jax.device_put(self.on_host().take(index % self.n, index < self.n))
 
 
-def blocks(array: Any) -> list:
-    """Views of consecutive rows, small enough to check without loading a file whole."""
-    if not isinstance(array, np.memmap):
-        return [array if is_traced(array) else np.asarray(array)]
-    size = max(1, _BLOCK_BYTES // (8 * array[0].size))
-    return [np.asarray(array[start : start + size]) for start in range(0, len(array), size)]
-
-
 def _on_disk_or_copied(array: Any) -> Any:
-    return array if isinstance(array, np.memmap) or is_traced(array) else np.array(array)
+    return array if isinstance(array, np.memmap) or is_traced(array) else np.array(array, float)
 
 
-def _load(name: str, value: ArrayLike) -> Any:
-    if not isinstance(value, np.memmap):
-        return as_columns(name, value)
-    as_columns(name, value[:1])
-    return value[:, None] if value.ndim == 1 else value
-
-
-def _check_values(name: str, array: Any) -> None:
-    if is_traced(array):
-        return
-    start = 0
-    for block in blocks(array):
-        label = f"{name}[{start}:]" if start else name
-        if name == "y" and block.shape[1] > 1:
-            require(label, block, ~np.isinf(block), "finite, or NaN for a missing output")
-        else:
-            require_finite(label, block, "Drop or fill those rows.")
-        start += len(block)
+def _in_float64(array: Any) -> Any:
+    return to_device(as_float("array", array))
 
 
 def _as_weights(column: Any) -> Any:

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float
 
 from dualgp._data.dataset import Dataset
 from dualgp._data.row_sums import Rows
+from dualgp._data.tables import spans
 from dualgp._inference.solvers import ascend
 from dualgp._numerics.arrays import (
     ArrayLike,
@@ -82,8 +83,8 @@ def _blocks(data: Dataset, can_split: bool) -> Iterator[Dataset]:
         yield data
         return
     host, size = data.on_host(), _BLOCK_ROWS if can_split else data.n
-    for start in range(0, data.n, size):
-        index = np.arange(start, min(start + size, data.n))
+    for span in spans(data.n, size):
+        index = np.arange(span.start, span.stop)
         block = host.take(index, np.ones(len(index)))
         yield block.padded(bucket_size(block.n))
 

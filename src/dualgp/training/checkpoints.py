@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from dualgp._data.dataset import blocks
+from dualgp._data.tables import blocks
 from dualgp._numerics.programs import Program
 from dualgp.io.archive import read_archive, write_archive
 

@@ -18,7 +18,8 @@ from dualgp._sparse.basis import Basis, Hyperparameters
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
 from dualgp._sparse.transport import AbstractTransport
-from dualgp.gps import JointModel
+from dualgp.gps import JointModel, Prior
+from dualgp.likelihoods import AbstractLikelihood
 from dualgp.parameters import Learnable, Real, is_wrapper, learnable
 from dualgp.prediction.conditioned import ConditionedPosterior
 from dualgp.prediction.joint import LatentGaussian
@@ -88,6 +89,16 @@ class AbstractVariationalFamily(eqx.Module):
                 "Give both the same columns."
             )
         self.model.check_observations(data)
+
+    @property
+    def likelihood(self) -> AbstractLikelihood:
+        """The model's likelihood. Any frozen parameters in it stay frozen."""
+        return _opened(_opened(self.model).likelihood)
+
+    @property
+    def prior(self) -> Prior:
+        """The model's prior. Any frozen parameters in it stay frozen."""
+        return _opened(_opened(self.model).prior)
 
     @property
     def num_inducing(self) -> int:
@@ -173,6 +184,13 @@ def _moments(conditioned: ConditionedPosterior) -> tuple[Array, Array]:
 
 
 _kl = compiled(Posterior.kl)
+
+
+def _opened(part: Any) -> Any:
+    """A module that was frozen whole, as one whose parameters are frozen one by one."""
+    while isinstance(part, paramax.NonTrainable):
+        part = paramax.non_trainable(part.tree)
+    return paramax.unwrap(part) if is_wrapper(part) else part
 
 
 def _for_users(matrices: Any) -> Any:
