@@ -1,10 +1,12 @@
 import dataclasses
 import functools
 import inspect
+import io
 import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,7 +119,8 @@ def test_a_new_process_needs_only_the_path_and_x64(saved, path):
     gp.save(path, q)
     script = """
 import sys, jax, dualgp as gp
-assert not {"matplotlib", "sklearn"} & set(sys.modules)
+assert not {"matplotlib", "sklearn", "dualgp.reference"} & set(sys.modules)
+assert callable(gp.reference.ep_logit)
 try:
     gp.load(sys.argv[1])
 except RuntimeError as error:
@@ -279,6 +282,67 @@ def test_a_header_is_only_ever_looked_up(old, new, version, message, path, monke
     with pytest.raises(ValueError, match=message):
         gp.load(path)
     assert "colorsys" not in sys.modules
+
+
+def npy(array, shape=None):
+    header = {**np.lib.format.header_data_from_array_1_0(array), "shape": shape or array.shape}
+    np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
+    return buffer.getvalue() + array.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("entry", "compression", "message"),
+    [
+        (npy(np.zeros(3), (10**6, 10**6)), zipfile.ZIP_STORED, "claims 1,000,000,000,000 entries"),
+        (npy(np.zeros(125_000)), zipfile.ZIP_DEFLATED, r"would inflate to 1,00\d,\d+ bytes"),
+    ],
+    ids=["shape", "compressed"],
+)
+def test_a_file_is_never_read_into_more_memory_than_its_size(entry, compression, message, path):
+    gp.save(path, gp.kernels.RBF())
+    with zipfile.ZipFile(path, "a", compression) as archive:
+        archive.writestr("9.npy", entry)
+    with pytest.raises(ValueError, match=message):
+        gp.load(path)
+
+
+def test_an_option_that_old_numpy_stored_as_an_array_is_dropped(path):
+    write_archive(path, KIND, 1, {}, {"0": np.array([np.inf])})
+    with np.load(path) as archive:
+        assert archive.files == ["header", "0"]
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("allow_pickle.npy", npy(np.array(False)))
+    assert read_archive(path, KIND, 1)[1] == {"0": np.inf}
+
+
+def test_nan_in_any_parameter_of_a_file_is_refused(saved, path):
+    gp.save(path, saved["models"])
+    header, arrays = read_archive(path, KIND, gp.io.models._VERSION)
+    for name in [name for name, array in arrays.items() if array.dtype.kind == "f"]:
+        write_archive(
+            path, KIND, header["version"], header, {**arrays, name: arrays[name] * np.nan}
+        )
+        with pytest.raises(ValueError, match=r"Cannot load .* q\[\d\]\.\w+.* is NaN"):
+            gp.load(path)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("form", [lambda k: k, paramax.unwrap, paramax.non_trainable])
+def test_a_broken_parameter_is_named_and_spares_the_old_file(value, form, path):
+    kernel = eqx.tree_at(lambda k: k.variance.raw, gp.kernels.RBF(), jnp.array(value))
+    path.write_bytes(b"old")
+    with pytest.raises(ValueError, match=r"q\['best'\]\.first\.variance.* is NaN or infinite"):
+        gp.save(path, {"best": Pair(form(kernel), None)})
+    assert path.read_bytes() == b"old"
+
+
+def test_users_own_gaps_and_limits_are_kept(path):
+    gaps = np.array([np.nan, np.inf])
+    zero = paramax.Parameterize(jnp.exp, jnp.array(-np.inf))
+    kernel = RBF(paramax.NonTrainable(gaps)) + RBF(eqx.Partial(bump, gaps)) + RBF(zero)
+    contents = {"y": gaps, "split": Pair(gaps, [gaps]), "kernel": kernel}
+    gp.save(path, contents)
+    assert_identical(gp.load(path, classes=[Pair, RBF, bump]), contents)
 
 
 def test_other_archives_are_refused(path):

@@ -52,7 +52,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These need optional extras, which are also slow to import.
-    if name in ("estimators", "plots"):
+    # These are slow to import, and the first two need optional extras.
+    if name in ("estimators", "plots", "reference"):
         return importlib.import_module(f"dualgp.{name}")
     raise AttributeError(f"module 'dualgp' has no attribute {name!r}")

@@ -9,89 +9,76 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from importlib import import_module
+from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import paramax
 
-from dualgp import (
-    gps,
-    kernels,
-    likelihoods,
-    mean_functions,
-    parameters,
-    priors,
-    variational_families,
-)
-from dualgp._numerics.arrays import is_traced, require_x64
-from dualgp.io.archive import DAMAGE, damaged, read_archive, write_archive
+from dualgp._numerics.arrays import AnyArray, is_traced, require_x64
+from dualgp.io.archive import FilePath, Refusal, blaming, read_archive, write_archive
+from dualgp.parameters import AbstractParameter
 
 _KIND, _VERSION = "dualgp model", 1
 _USER = "user."
 
 # These names, and the fields of these classes, are the file format: add to them, never rename.
 _PUBLIC_NAMES = {
-    "gps": (gps, "Prior JointModel"),
-    "families": (
-        variational_families,
-        "DualVariationalGaussian VariationalGaussian WhitenedVariationalGaussian",
-    ),
-    "kernels": (
-        kernels,
-        "RBF Matern12 Matern32 Matern52 RationalQuadratic Periodic Linear Polynomial Constant "
-        "White Sum Product Deep",
-    ),
-    "likelihoods": (
-        likelihoods,
-        "Gaussian HeteroscedasticGaussian Bernoulli Binomial Poisson NegativeBinomial StudentT "
-        "Gamma Beta Ordinal Softmax",
-    ),
-    "mean_functions": (mean_functions, "Zero Constant Linear"),
-    "parameters": (parameters, "Real PositiveReal SigmoidBounded LowerTriangular"),
-    "priors": (priors, "Normal LogNormal HalfNormal Gamma Pooled"),
-    "paramax": (
-        paramax,
-        "NonTrainable Parameterize RealToIncreasingOnInterval WeightNormalization",
-    ),
-    "equinox": (eqx, "Partial"),
-    "equinox.nn": (
-        eqx.nn,
-        "MLP Linear Identity Lambda Sequential PReLU Dropout LayerNorm RMSNorm GroupNorm Embedding "
-        "RotaryPositionalEmbedding MultiheadAttention GRUCell LSTMCell Conv Conv1d Conv2d Conv3d "
-        "ConvTranspose ConvTranspose1d ConvTranspose2d ConvTranspose3d Pool AvgPool1d AvgPool2d "
-        "AvgPool3d MaxPool1d MaxPool2d MaxPool3d AdaptivePool AdaptiveAvgPool1d AdaptiveAvgPool2d "
-        "AdaptiveAvgPool3d AdaptiveMaxPool1d AdaptiveMaxPool2d AdaptiveMaxPool3d",
-    ),
-    "jax.nn": (
-        jax.nn,
-        "celu elu gelu glu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid "
-        "log_softmax mish relu relu6 selu sigmoid silu soft_sign softmax softplus sparse_plus "
-        "sparse_sigmoid squareplus standardize tanh",
-    ),
-    "jax.numpy": (
-        jnp,
-        "abs arcsinh arctan cos cumsum exp expm1 float16 float32 float64 log log1p max mean "
-        "ravel reshape sin sqrt square sum tril",
-    ),
-    "jax.lax": (jax.lax, "add max"),
+    "dualgp.gps": "Prior JointModel",
+    "dualgp.variational_families": "DualVariationalGaussian VariationalGaussian "
+    "WhitenedVariationalGaussian",
+    "dualgp.kernels": "RBF Matern12 Matern32 Matern52 RationalQuadratic Periodic Linear Polynomial "
+    "Constant White Sum Product Deep",
+    "dualgp.likelihoods": "Gaussian HeteroscedasticGaussian Bernoulli Binomial Poisson "
+    "NegativeBinomial StudentT Gamma Beta Ordinal Softmax",
+    "dualgp.mean_functions": "Zero Constant Linear",
+    "dualgp.parameters": "Real PositiveReal SigmoidBounded LowerTriangular",
+    "dualgp.priors": "Normal LogNormal HalfNormal Gamma Pooled",
+    "paramax": "NonTrainable Parameterize RealToIncreasingOnInterval WeightNormalization",
+    "equinox": "Partial",
+    "equinox.nn": "MLP Linear Identity Lambda Sequential PReLU Dropout LayerNorm RMSNorm GroupNorm "
+    "Embedding RotaryPositionalEmbedding MultiheadAttention GRUCell LSTMCell Conv Conv1d Conv2d "
+    "Conv3d ConvTranspose ConvTranspose1d ConvTranspose2d ConvTranspose3d Pool AvgPool1d AvgPool2d "
+    "AvgPool3d MaxPool1d MaxPool2d MaxPool3d AdaptivePool AdaptiveAvgPool1d AdaptiveAvgPool2d "
+    "AdaptiveAvgPool3d AdaptiveMaxPool1d AdaptiveMaxPool2d AdaptiveMaxPool3d",
+    "jax.nn": "celu elu gelu glu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid "
+    "log_softmax mish relu relu6 selu sigmoid silu soft_sign softmax softplus sparse_plus "
+    "sparse_sigmoid squareplus standardize tanh",
+    "jax.numpy": "abs arcsinh arctan cos cumsum exp expm1 float16 float32 float64 log log1p max "
+    "mean ravel reshape sin sqrt square sum tril",
+    "jax.lax": "add max",
 }
 
-_registered: dict[str, Any] = {}
+_registered: dict[str, object] = {}
 
 Item = TypeVar("Item")
+Classes: TypeAlias = Mapping[str, object] | Iterable[Callable] | Callable
 
 
-def save(path: Any, model: Any, *, classes: Any = ()) -> None:
+def save(path: FilePath, model: object, *, classes: Classes = ()) -> None:
     """Write `model` to `path`, which keeps its old contents if anything goes wrong.
 
     Args:
         path: The file. No suffix is added.
         model: A variational family, any part of one, or a dict, list or tuple of these and arrays.
         classes: As for `load`. It is needed only for things that have no name of their own.
+
+    Raises:
+        TypeError: A part cannot be saved.
+        ValueError: A parameter is NaN or infinite. Arrays beside the model may be.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> path = pathlib.Path(tempfile.mkdtemp()) / "kernel.dualgp"
+        >>> gp.save(path, {"kernel": gp.kernels.RBF(0.5), "columns": ["dose"]})
+        >>> gp.load(path)["columns"]
+        ['dose']
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
@@ -102,54 +89,67 @@ def save(path: Any, model: Any, *, classes: Any = ()) -> None:
     write_archive(path, _KIND, _VERSION, {"needs": encoder.needs, "tree": tree}, encoder.arrays)
 
 
-def load(path: Any, *, classes: Any = ()) -> Any:
+def load(path: FilePath, *, classes: Classes = ()) -> Any:
     """Read what `save` wrote.
 
     Args:
         path: The file.
         classes: Your own classes and functions that the model uses, unless they are registered:
             a list, or a dict from the names that they were saved under.
+
+    Raises:
+        ValueError: The file is damaged, is from a newer release, needs a class that was not
+            given, or has a parameter that is NaN or infinite.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> path = pathlib.Path(tempfile.mkdtemp()) / "kernel.dualgp"
+        >>> gp.save(path, gp.kernels.RBF(0.5))
+        >>> float(gp.load(path).lengthscale.unwrap().round(6))
+        0.5
     """
     require_x64()
     table = _table(classes)
     header, arrays = read_archive(path, _KIND, _VERSION)
-    try:
+    with blaming(path, _KIND):
         _require_known(header["needs"], table)
-        return _decode(header["tree"], table, arrays)
-    except _Mismatch as error:
-        raise ValueError(f"Cannot load {path}: {error}") from None
-    except DAMAGE as error:
-        raise damaged(path, _KIND, error) from error
+        model = _decode(header["tree"], table, arrays)
+        _Encoder(table).encode(model, "q")  # What `save` would refuse is refused here too.
+    return model
 
 
-def register(item: Item, name: Any = None) -> Item:
+def register(item: Item, name: str | None = None) -> Item:
     """Make a class or function known to every `save` and `load`. It works as a decorator.
 
-    `name` is what files call it, by default its `__name__`. A lambda or closure needs one.
+    Args:
+        item: A class, a function or any other object that a model holds.
+        name: What files call it, by default its `__name__`. A lambda or closure needs one.
     """
     _registered.update(_by_name([item] if name is None else {name: item}))
     return item
 
 
 @functools.cache
-def _built_in() -> dict[str, Any]:
-    table = {
-        f"{prefix}.{name}": getattr(namespace, name)
-        for prefix, (namespace, names) in _PUBLIC_NAMES.items()
-        for name in names.split()
-    }
+def _built_in() -> dict[str, object]:
     default = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
+    table = {}
+    for module, names in _PUBLIC_NAMES.items():
+        prefix = module.removeprefix("dualgp.").removeprefix("variational_")
+        table |= {f"{prefix}.{n}": getattr(import_module(module), n) for n in names.split()}
     return {**table, "equinox.nn.MLP.final_activation": default}
 
 
-def _table(classes: Any) -> dict[str, Any]:
+def _table(classes: Classes) -> dict[str, object]:
     return {**_built_in(), **_registered, **_by_name(classes)}
 
 
-def _by_name(classes: Any) -> dict[str, Any]:
+def _by_name(classes: Classes | list) -> dict[str, object]:
     if isinstance(classes, Mapping):
         return {f"{_USER}{name}": item for name, item in classes.items()}
-    table: dict[str, Any] = {}
+    table: dict[str, object] = {}
     for item in [classes] if callable(classes) else classes:
         name = getattr(item, "__name__", "")
         if not name.isidentifier() or table.setdefault(_USER + name, item) is not item:
@@ -170,38 +170,40 @@ def _field_names(kind: type) -> list[str] | None:
 class _Encoder:
     """Turns a model into JSON, collecting its arrays and the names that loading will need."""
 
-    def __init__(self, table: dict[str, Any]):
+    def __init__(self, table: dict[str, object]):
         self.table = table
         self.names = {id(item): name for name, item in reversed(table.items())}
         self.arrays: dict[str, np.ndarray] = {}
         self.needs: list[str] = []
 
-    def encode(self, node: Any, where: str) -> Any:
+    def encode(self, node: Any, where: str, holder: object = None) -> object:
+        """`holder` is the nearest object that has `node` in a field."""
         kind = type(node)
         if node is None or kind in (bool, int, str):
             return node
         if kind is float:
             return node if math.isfinite(node) else {"float": repr(node)}
         if kind in (tuple, list):
-            return {kind.__name__: [self.encode(v, f"{where}[{i}]") for i, v in enumerate(node)]}
+            items = [self.encode(v, f"{where}[{i}]", holder) for i, v in enumerate(node)]
+            return {kind.__name__: items}
         if kind is dict and all(type(key) in (str, int) for key in node):
             return {"dict": [[k, self.encode(v, f"{where}[{k!r}]")] for k, v in node.items()]}
         if eqx.is_array(node):
-            return self._array(node, where)
+            return self._array(node, where, holder)
         if id(node) in self.names:
             return {"named": self._name(node, where)}
         if kind is functools.partial:
             parts = ("func", "args", "keywords")
             return {"partial": [self.encode(getattr(node, p), f"{where}.{p}") for p in parts]}
         if (fields := _field_names(kind)) is not None:
-            return self._instance(node, fields, where)
+            return self._instance(node, fields, where, holder)
         # What a closure captured is not in the file, so its name would not identify it.
         function = inspect.unwrap(node)
         if inspect.isfunction(function) and function.__closure__ is None:
             return {"named": self._name(node, where)}
         raise _unsaveable(where, f"is {node!r}, which is not an array, a module or a plain value")
 
-    def _array(self, array: Any, where: str) -> dict:
+    def _array(self, array: AnyArray | np.generic, where: str, holder: object) -> dict:
         if is_traced(array):
             raise TypeError(f"Cannot save {where}: it is traced. Save outside jit, vmap and grad.")
         entry = str(len(self.arrays))
@@ -213,12 +215,22 @@ class _Encoder:
                 f"Cannot save {where}: it is a {type(array).__name__} of {array.dtype}. Convert "
                 "it to a plain array of one of NumPy's own number types."
             )
-        self.arrays[entry] = np.asarray(array)
+        self.arrays[entry] = values = np.asarray(array)
+        if values.dtype.kind in "fc" and self._is_broken(values, holder):
+            raise Refusal(f"{where} is NaN or infinite, and a model's parameters must be finite.")
         if isinstance(array, jax.Array):
             return {"array": entry}
         return {"numpy" if isinstance(array, np.ndarray) else "scalar": entry}
 
-    def _instance(self, node: Any, fields: list[str], where: str) -> dict:
+    def _is_broken(self, values: np.ndarray, holder: object) -> bool:
+        """Users' own arrays can mean something by NaN or infinity, such as a gap or no limit."""
+        if isinstance(holder, paramax.Parameterize):  # exp(-inf) is a valid zero.
+            return bool(np.isnan(values).any())
+        name = self.names.get(id(type(holder)), _USER)
+        is_part = isinstance(holder, AbstractParameter) or not name.startswith(_USER)
+        return is_part and not isinstance(holder, eqx.Partial) and not np.isfinite(values).all()
+
+    def _instance(self, node: object, fields: list[str], where: str, holder: object) -> dict:
         name = self._name(type(node), where)
         for attribute in getattr(node, "__dict__", ()):
             is_cache = isinstance(getattr(type(node), attribute, None), functools.cached_property)
@@ -227,10 +239,11 @@ class _Encoder:
                     f"Cannot save {where}.{attribute}: it is not a declared field of "
                     f"{type(node).__name__}. Declare it, or make it a property."
                 )
-        values = {field: self.encode(getattr(node, field), f"{where}.{field}") for field in fields}
+        holder = holder if isinstance(node, paramax.NonTrainable) else node
+        values = {f: self.encode(getattr(node, f), f"{where}.{f}", holder) for f in fields}
         return {"class": name, "fields": values}
 
-    def _name(self, item: Any, where: str) -> str:
+    def _name(self, item: object, where: str) -> str:
         name = self.names.get(id(item))
         if name is None:
             own_name = getattr(item, "__name__", "")
@@ -254,26 +267,22 @@ def _unsaveable(where: str, reason: str) -> TypeError:
     )
 
 
-class _Mismatch(Exception):
-    """The file is sound, but the classes at hand are not those that it was saved with."""
-
-
-def _require_known(names: Any, table: dict[str, Any]) -> None:
+def _require_known(names: list[str], table: dict[str, object]) -> None:
     missing = [name for name in names if name not in table]
     if foreign := [name for name in missing if not name.startswith(_USER)]:
-        raise _Mismatch(
+        raise Refusal(
             f"it uses {foreign}, which this release does not know. If it is from a newer dualgp, "
             "upgrade to open it."
         )
     if missing:
-        raise _Mismatch(
+        raise Refusal(
             f"it uses your own {[name.removeprefix(_USER) for name in missing]}, and a file holds "
             "no code. Pass them with load(path, classes=[...]), or call dualgp.io.register on each."
         )
 
 
-def _decode(tree: Any, table: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:
-    def decode(node: Any) -> Any:
+def _decode(tree: object, table: dict[str, Any], arrays: dict[str, np.ndarray]) -> object:
+    def decode(node: object) -> Any:
         match node:
             case None | bool() | int() | float() | str():
                 return node
@@ -304,11 +313,11 @@ def _decode(tree: Any, table: dict[str, Any], arrays: dict[str, np.ndarray]) -> 
     return decode(tree)
 
 
-def _fill(name: str, kind: Any, values: dict[str, Any]) -> Any:
+def _fill(name: str, kind: Any, values: dict[str, object]) -> object:
     """An instance of `kind` that holds exactly `values`, as unflattening a pytree would give."""
     fields = _field_names(kind) if isinstance(kind, type) else None
     if fields is None or set(fields) != set(values):
-        raise _Mismatch(
+        raise Refusal(
             f"{name.removeprefix(_USER)} was saved with the fields {list(values)}, but here it "
             f"has {fields or 'none'}. Load it with the definition that it was saved with."
         )
