@@ -1,6 +1,9 @@
 """The estimators on raw and awkward tables, with JAX left in its default 32-bit mode."""
 
 import pickle
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -173,6 +176,23 @@ def test_mini_batch_training_obeys_a_count_and_a_callback():
     X, y, _ = table(3000)
     assert regressor(num_iters=251).fit(X, y).n_iter_ == 251
     assert regressor(callback=lambda fitted: fitted.n_iter_ == 100).fit(X, y).n_iter_ == 100
+
+
+def test_fits_in_threads_leave_the_warning_filters_alone():
+    def work(seed):
+        fitted = GPClassifier(24, num_iters=1, random_state=seed).fit(X, F > 0)
+        for _ in range(20):
+            fitted.partial_fit(X, F > 0).predict(X)
+
+    work(0)
+    before, interval = list(warnings.filters), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)  # So that the threads do overlap.
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert warnings.filters == before
 
 
 def test_ctrl_c_keeps_the_model_and_still_stops_the_caller():

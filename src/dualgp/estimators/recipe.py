@@ -1,9 +1,9 @@
 """The estimators' choice of training method, by size and likelihood."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 import optax
 
@@ -12,7 +12,7 @@ from dualgp._numerics.arrays import bucket_size
 from dualgp.natural_gradients.step import natural_gradient_step, partition_variational
 from dualgp.objectives.bounds import elbo, tight_elbo
 from dualgp.training import Progress, fit_lbfgs, fit_natgrads, unit_free
-from dualgp.variational_families.dual import DualVariationalGaussian
+from dualgp.variational_families.base import AbstractVariationalFamily as Family
 
 _MOST_FOR_LBFGS = 2048  # Rows times latent functions. Beyond it, mini-batches get there sooner.
 _WINDOW, _MOST_STEADY = 100, 2500  # Iterations.
@@ -20,17 +20,11 @@ _ENOUGH_GAIN = 0.01  # Nats a row, from one window to the next.
 _MOST_AVERAGED = 65_536  # About how many rows the sites remember once their rate has decayed.
 
 
-def train(
-    q: Any, data: Dataset, num_iters: Any, seed: int, report: Callable
-) -> tuple[Any, np.ndarray]:
+def train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Callable) -> tuple:
     """`report(progress, history)` is called now and then, and stops training by returning True."""
     likelihood, padded = q.model.likelihood, data.padded(_shared_size(data.n))
     bound = tight_elbo if likelihood.is_gaussian else elbo
-    options: dict[str, Any] = {
-        "train_data": padded,
-        "objective": lambda q, data: -bound(q, data),
-        "verbose": False,
-    }
+    options: dict = {"train_data": padded, "objective": lambda q, d: -bound(q, d), "verbose": False}
     batch_size, history = max(512, 2 * q.num_inducing), np.zeros(0)
 
     def is_stopped(progress: Progress) -> bool:
@@ -42,9 +36,10 @@ def train(
         )
         return q, np.asarray(losses)
 
-    def run(count: int, steady: int, callback: Callable) -> tuple[Any, Any]:
+    def run(count: int, steady: int, callback: Callable) -> tuple:
         """After `steady` iterations, the hyperparameters slow to a stop and the sites average."""
         step_size = optax.linear_schedule(0.05, 0.0, 1 + count * 9 // 10, transition_begin=steady)
+        words = jax.device_put(np.array([len(history), seed], np.uint32))
         return fit_natgrads(
             model=q,
             **options,
@@ -52,7 +47,7 @@ def train(
             natgrad_lr=optax.exponential_decay(0.3, count, 1 / 30, transition_begin=steady),
             num_iters=count,
             batch_size=batch_size,
-            key=np.array([len(history), seed], np.uint32),
+            key=jax.random.wrap_key_data(words, impl="threefry2x32"),
             check_every=_WINDOW,
             callback=callback,
         )
@@ -74,7 +69,7 @@ def train(
     return q, np.append(history, losses)
 
 
-def settle(q: DualVariationalGaussian, data: Dataset) -> Any:
+def settle(q: Family, data: Dataset) -> Family:
     """Give sites that have only averaged recent batches one full step on all of a long table."""
     if data.n <= _MOST_AVERAGED:
         return q

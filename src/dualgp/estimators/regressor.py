@@ -1,32 +1,20 @@
 """Regression on real numbers, counts, positive values and proportions."""
 
-from typing import Any
+from typing import Self
 
 import numpy as np
+from jaxtyping import Float
 from scipy.special import logit
 from sklearn.base import RegressorMixin
-from sklearn.utils.validation import validate_data
 
 from dualgp import likelihoods
-from dualgp._numerics.arrays import as_float
-from dualgp.estimators.base import AbstractGP, in_float64, look_up
+from dualgp._numerics.arrays import ArrayLike, as_float
+from dualgp.estimators.base import AbstractGP, scoped
 from dualgp.estimators.table import Scaling
+from dualgp.likelihoods import AbstractLikelihood
 from dualgp.parameters import SigmoidBounded
 
-
-def _noise() -> SigmoidBounded:
-    return SigmoidBounded(0.5, 1e-4, 10.0)  # Unbounded, it would vanish on a constant target.
-
-
-_LIKELIHOODS = {
-    "gaussian": lambda: likelihoods.Gaussian(_noise()),
-    "student_t": lambda: likelihoods.StudentT(SigmoidBounded(4.0, 2.0, 100.0), _noise()),
-    "heteroscedastic": lambda: likelihoods.HeteroscedasticGaussian(_noise()),
-    "poisson": likelihoods.Poisson,
-    "negative_binomial": likelihoods.NegativeBinomial,
-    "gamma": likelihoods.Gamma,
-    "beta": likelihoods.Beta,
-}
+Vector = Float[np.ndarray, " N"]
 
 
 class GPRegressor(RegressorMixin, AbstractGP):
@@ -50,49 +38,79 @@ class GPRegressor(RegressorMixin, AbstractGP):
         y_scaling_: The same for the targets.
         history_: The loss at each iteration.
         n_iter_: The number of iterations that were run.
+
+    Example:
+        >>> import numpy as np
+        >>> from dualgp.estimators import GPRegressor
+        >>> X = np.linspace(0, 6, 30)[:, None]
+        >>> regressor = GPRegressor(8, random_state=0).fit(X, 100 + np.sin(X[:, 0]))
+        >>> regressor.predict([[np.pi / 2]]).round(1)
+        array([101.])
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "GPRegressor":
-        """Train from scratch. A row's weight is the number of observations that it counts as."""
-        self._start_over()
-        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
-        self._fit(X, as_float("y", y), sample_weight)
-        return self
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Absorb more rows. The first call is `fit`: it sets the scaling and hyperparameters.
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> "GPRegressor":
-        """Absorb more rows. The first call is `fit`: it sets the scaling and hyperparameters."""
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight)
-        X, y = validate_data(self, X, y, reset=False, dtype=np.float64, y_numeric=True)
-        self._absorb(X, self.y_scaling_.apply(as_float("y", y)), sample_weight)
-        return self
+        Args:
+            X: `(N, D)`.
+            y: `(N,)`.
+            sample_weight: The number of observations that each row counts as.
+        """
+        X, y = self._checked(X, y, y_numeric=True)
+        scaling = self.y_scaling_ if self.__sklearn_is_fitted__() else Scaling()
+        return self._learn(X, scaling.apply(as_float("y", y)), sample_weight)
 
-    @in_float64
-    def predict(self, X: Any, return_std: Any = False) -> Any:
-        """The mean of a new observation, and if asked its standard deviation, noise included."""
+    @scoped
+    def predict(self, X: ArrayLike, return_std: bool = False) -> Vector | tuple[Vector, Vector]:
+        """The mean of a new observation.
+
+        Args:
+            X: `(N, D)`.
+            return_std: Also return its standard deviation, noise included.
+        """
         predictive = self._predictive(X)
         mean = self.y_scaling_.undo(predictive.mean)
         if not return_std:
             return mean
         return mean, self.y_scaling_.spread * np.sqrt(np.asarray(predictive.variance))
 
-    @in_float64
-    def predict_interval(self, X: Any, level: Any = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        """The lower and upper ends of an equal-tailed interval for a new observation."""
+    @scoped
+    def predict_interval(self, X: ArrayLike, level: ArrayLike = 0.95) -> tuple[Vector, Vector]:
+        """The lower and upper ends of an equal-tailed interval for a new observation.
+
+        Args:
+            X: `(N, D)`.
+            level: The probability inside it.
+        """
         lower, upper = self._predictive(X).interval(level)
         return self.y_scaling_.undo(lower), self.y_scaling_.undo(upper)
 
-    @in_float64
-    def log_density(self, X: Any, y: Any) -> np.ndarray:
-        """The log predictive density of each target, in the targets' own units."""
+    @scoped
+    def log_density(self, X: ArrayLike, y: ArrayLike) -> Vector:
+        """The log predictive density of each target, in the targets' own units.
+
+        Args:
+            X: `(N, D)`.
+            y: `(N,)`.
+        """
         log_prob = self._predictive(X).log_prob(self.y_scaling_.apply(as_float("y", y)))
         return np.asarray(log_prob) - np.log(self.y_scaling_.spread)
 
-    def _named_likelihood(self) -> likelihoods.AbstractLikelihood:
-        name = "gaussian" if self.likelihood is None else self.likelihood
-        return look_up("likelihood", name, _LIKELIHOODS, likelihoods.AbstractLikelihood)()
+    def _likelihoods(self) -> tuple[str, dict]:
+        noise = SigmoidBounded(0.5, 1e-4, 10.0)  # Unbounded, it would vanish on a constant target.
+        return "gaussian", {
+            "gaussian": lambda: likelihoods.Gaussian(noise),
+            "student_t": lambda: likelihoods.StudentT(SigmoidBounded(4.0, 2.0, 100.0), noise),
+            "heteroscedastic": lambda: likelihoods.HeteroscedasticGaussian(noise),
+            "poisson": likelihoods.Poisson,
+            "negative_binomial": likelihoods.NegativeBinomial,
+            "gamma": likelihoods.Gamma,
+            "beta": likelihoods.Beta,
+        }
 
-    def _prepare_targets(self, likelihood: Any, y: np.ndarray, weights: np.ndarray) -> tuple:
+    def _targets(self, likelihood: AbstractLikelihood, y: np.ndarray, weights: np.ndarray) -> tuple:
         if likelihood.noise_field is not None:
             # Only noise with heavy tails can leave wild targets out of their scale.
             measure = Scaling.of if likelihood.log_concave else Scaling.of_bulk

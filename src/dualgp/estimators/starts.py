@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import paramax
@@ -12,14 +11,17 @@ from scipy.spatial.distance import cdist
 from dualgp import inducing, kernels
 from dualgp._data.dataset import Dataset
 from dualgp._inference.online import update
-from dualgp._numerics.arrays import bucket_size, spread_over
+from dualgp._numerics.arrays import ArrayLike, bucket_size, spread_over
 from dualgp._numerics.blas import one_blas_thread
 from dualgp.gps import Prior
+from dualgp.kernels import AbstractKernel
 from dualgp.kernels.stationary import usual_lengthscale
+from dualgp.likelihoods import AbstractLikelihood
 from dualgp.mean_functions import Constant
 from dualgp.parameters import PositiveReal, freeze
 from dualgp.priors import LogNormal, Pooled
-from dualgp.variational_families.dual import DualVariationalGaussian
+from dualgp.variational_families import AbstractVariationalFamily as Family
+from dualgp.variational_families import DualVariationalGaussian
 
 KERNELS = {
     "rbf": kernels.RBF,
@@ -35,12 +37,17 @@ _JITTER = 1e-6
 
 
 def initial_model(
-    kernel: Any, likelihood: Any, mean: Any, data: Dataset, num_inducing: int, seed: int
+    kernel: AbstractKernel | Callable,
+    likelihood: AbstractLikelihood,
+    mean: ArrayLike,
+    data: Dataset,
+    num_inducing: int,
+    seed: int,
 ) -> DualVariationalGaussian:
     """`kernel` is one to start from, or a class from `KERNELS`."""
     data = data.on_host()
     centres = inducing.kmeans(data.X, num_inducing, key=seed)
-    if isinstance(kernel, type):
+    if not isinstance(kernel, AbstractKernel):
         with one_blas_thread():
             shrink = _best_shrink(*_scored_rows(data, likelihood), centres)
         kernel = default_kernel(kernel, data.X.shape[1], shrink)
@@ -50,7 +57,7 @@ def initial_model(
     return freeze(q, lambda q: q.inducing_inputs) if len(centres) < num_inducing else q
 
 
-def default_kernel(kind: Callable, num_columns: int, shrink: float = 1.0) -> Any:
+def default_kernel(kind: Callable, num_columns: int, shrink: float = 1.0) -> AbstractKernel:
     """A lengthscale for each column. They are pooled, or a small table would overfit them."""
     usual = usual_lengthscale(num_columns)
     pooled = Pooled(math.log(usual), 2.0, 0.3)
@@ -59,7 +66,7 @@ def default_kernel(kind: Callable, num_columns: int, shrink: float = 1.0) -> Any
     return kind(PositiveReal(np.full(num_columns, shrink * usual), pooled), variance)
 
 
-def _scored_rows(data: Dataset, likelihood: Any) -> tuple[np.ndarray, np.ndarray]:
+def _scored_rows(data: Dataset, likelihood: AbstractLikelihood) -> tuple[np.ndarray, np.ndarray]:
     """Some inputs, and targets that a regression of unit variance can stand in for."""
     rows = spread_over(data.n, min(data.n, _SCORED_ROWS))
     y = data.y[rows]
@@ -90,7 +97,7 @@ def _best_shrink(X: np.ndarray, y: np.ndarray, Z: np.ndarray) -> float:
     return max(bounds, key=bounds.__getitem__)
 
 
-def _explain(gram: Any, cross: Any, variance: Any) -> tuple[np.ndarray, np.ndarray]:
+def _explain(gram: np.ndarray, cross: np.ndarray, variance: np.ndarray | float) -> tuple:
     """The whitened features of some rows, and the prior variance that they leave unexplained."""
     lower = np.linalg.cholesky(gram + _JITTER * np.diag(gram).mean() * np.eye(len(gram)))
     features = solve_triangular(lower, cross, lower=True)
@@ -104,7 +111,7 @@ def _filled_up(Z: np.ndarray, num_inducing: int) -> np.ndarray:
     return np.vstack([Z, Z[np.arange(spare) % len(Z)] + scatter])
 
 
-def absorb(q: DualVariationalGaussian, data: Dataset, num_inducing: int) -> Any:
+def absorb(q: Family, data: Dataset, num_inducing: int) -> Family:
     """`update`, moving the inducing inputs if the new rows lie where they explain too little."""
     kernel, Z = q.model.prior.kernels[0], np.asarray(paramax.unwrap(q.inducing_inputs))
     X = np.asarray(data.X)[spread_over(data.n, 256)]  # Always this many, to compile once.
@@ -114,7 +121,7 @@ def absorb(q: DualVariationalGaussian, data: Dataset, num_inducing: int) -> Any:
     return update(q, data, inducing_inputs=_filled_up(chosen, num_inducing))
 
 
-def _has_drifted(kernel: Any, Z: np.ndarray, X: np.ndarray) -> bool:
+def _has_drifted(kernel: AbstractKernel, Z: np.ndarray, X: np.ndarray) -> bool:
     """Whether `Z` explains the rows of `X` much worse than it explains its own, each left out."""
     gram, variance = np.asarray(kernel.gram(Z).as_matrix()), np.asarray(kernel.diagonal(X))
     residual = _explain(gram, np.asarray(kernel.cross_covariance(Z, X)), variance)[1]

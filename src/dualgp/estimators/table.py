@@ -1,24 +1,25 @@
 """Put a raw table in a form that does not depend on its units, its order or its repeats."""
 
-import dataclasses
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dualgp._numerics.arrays import ArrayLike
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclass(frozen=True)
 class Scaling:
     """Standardises columns. One with an infinite `spread` is ignored.
 
     Standardised values beyond `limit` grow only with their logarithm.
     """
 
-    centre: Any = 0.0
-    spread: Any = 1.0
-    limit: Any = np.inf
+    centre: np.ndarray | float = 0.0
+    spread: np.ndarray | float = 1.0
+    limit: np.ndarray | float = np.inf
 
     @staticmethod
-    def of(values: np.ndarray, weights: np.ndarray, if_constant: Any = np.inf) -> "Scaling":
+    def of(values: np.ndarray, weights: np.ndarray, if_constant: float = np.inf) -> "Scaling":
         shifted = values - values[0]  # Exact for timestamps, and exactly zero where constant.
         mean = np.average(shifted, axis=0, weights=weights)
         spread = np.sqrt(np.average((shifted - mean) ** 2, axis=0, weights=weights))
@@ -26,29 +27,24 @@ class Scaling:
         return Scaling(values[0] + mean, np.where(is_constant, if_constant, spread))
 
     @staticmethod
-    def of_bulk(values: np.ndarray, weights: np.ndarray, if_constant: Any = np.inf) -> "Scaling":
-        """As `of`, but without the tails of a column whose spread is nearly all in them."""
+    def of_bulk(
+        values: np.ndarray, weights: np.ndarray, if_constant: float = np.inf, limit: float = np.inf
+    ) -> "Scaling":
+        """As `of`, but a column whose spread is nearly all in its tails is measured without them.
+
+        Such a column gets the `limit`, so that its tails do not decide where Z goes.
+        """
         whole, step = Scaling.of(values, weights, if_constant), 1 + len(values) // 4096
         values, weights = values[::step], weights[::step]
         ends = np.quantile(values, [0.025, 0.975], axis=0, weights=weights, method="inverted_cdf")
-        bulk = Scaling.of(np.clip(values, *ends), weights)
+        bulk = replace(Scaling.of(np.clip(values, *ends), weights), limit=limit)
         is_wild = 3 * bulk.spread < whole.spread
-        return Scaling(
-            np.where(is_wild, bulk.centre, whole.centre),
-            np.where(is_wild, bulk.spread, whole.spread),
-        )
-
-    @staticmethod
-    def of_inputs(X: np.ndarray, weights: np.ndarray) -> "Scaling":
-        """As `of_bulk`, with those tails drawn in, so that they do not decide where Z goes."""
-        bulk = Scaling.of_bulk(X, weights)
-        is_wild = bulk.spread < Scaling.of(X, weights).spread
-        return dataclasses.replace(bulk, limit=np.where(is_wild, 5.0, np.inf))
+        return Scaling(*(np.where(is_wild, vars(bulk)[k], vars(whole)[k]) for k in vars(bulk)))
 
     def widened(self, values: np.ndarray) -> "Scaling":
         """With a spread for each ignored column that `values` shows to vary after all."""
         fresh = Scaling.of(np.vstack([self.centre, values]), np.ones(1 + len(values))).spread
-        return dataclasses.replace(self, spread=np.where(np.isinf(self.spread), fresh, self.spread))
+        return replace(self, spread=np.where(np.isinf(self.spread), fresh, self.spread))
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         scaled = (values - self.centre) / self.spread
@@ -57,7 +53,7 @@ class Scaling:
         within = np.clip(scaled, -self.limit, self.limit)
         return within + np.sign(scaled) * np.log1p(np.abs(scaled - within))
 
-    def undo(self, values: Any) -> np.ndarray:
+    def undo(self, values: ArrayLike) -> np.ndarray:
         """For targets, which have no `limit`."""
         return self.centre + self.spread * np.asarray(values)
 

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 import paramax
 
-from dualgp._numerics.arrays import AnyArray, is_traced, require_x64
+from dualgp._numerics.arrays import is_traced, require_x64
 from dualgp.io.archive import FilePath, Refusal, blaming, read_archive, write_archive
 from dualgp.parameters import AbstractParameter
 
@@ -135,11 +135,11 @@ def register(item: Item, name: str | None = None) -> Item:
 @functools.cache
 def _built_in() -> dict[str, object]:
     default = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
-    table = {}
+    table = {"equinox.nn.MLP.final_activation": default}
     for module, names in _PUBLIC_NAMES.items():
         prefix = module.removeprefix("dualgp.").removeprefix("variational_")
         table |= {f"{prefix}.{n}": getattr(import_module(module), n) for n in names.split()}
-    return {**table, "equinox.nn.MLP.final_activation": default}
+    return table
 
 
 def _table(classes: Classes) -> dict[str, object]:
@@ -203,7 +203,7 @@ class _Encoder:
             return {"named": self._name(node, where)}
         raise _unsaveable(where, f"is {node!r}, which is not an array, a module or a plain value")
 
-    def _array(self, array: AnyArray | np.generic, where: str, holder: object) -> dict:
+    def _array(self, array: Any, where: str, holder: object) -> dict:
         if is_traced(array):
             raise TypeError(f"Cannot save {where}: it is traced. Save outside jit, vmap and grad.")
         entry = str(len(self.arrays))
