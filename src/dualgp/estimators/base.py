@@ -4,7 +4,7 @@ import abc
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -24,6 +24,7 @@ from dualgp.training.monitor import asks_to_stop
 from dualgp.variational_families import AbstractVariationalFamily
 
 Method = TypeVar("Method", bound=Callable)
+GP = TypeVar("GP", bound="AbstractGP")
 
 #: scikit-learn's checks swap the process's warning filters, and two at once leave one's behind.
 CHECKING = threading.RLock()
@@ -68,7 +69,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(self: GP, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> GP:
         """Train from scratch.
 
         Args:
@@ -98,7 +99,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
             return validate_data(self, *columns, reset=is_first, dtype=np.float64, **options)
 
     @scoped
-    def _learn(self, X: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None) -> Self:
+    def _learn(self: GP, X: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None) -> GP:
         size, weights = require_count("num_inducing", self.num_inducing), _weights(sample_weight, X)
         if self.__sklearn_is_fitted__():
             scaling = self.x_scaling_.widened(X)

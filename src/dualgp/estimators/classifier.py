@@ -1,7 +1,5 @@
 """Classification, with any labels."""
 
-from typing import Self
-
 import numpy as np
 from jaxtyping import Float
 from sklearn.base import ClassifierMixin
@@ -44,7 +42,7 @@ class GPClassifier(ClassifierMixin, AbstractGP):
         y: ArrayLike,
         classes: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
-    ) -> Self:
+    ) -> "GPClassifier":
         """Absorb more rows. The first call is `fit`: it sets the scaling and hyperparameters.
 
         Args:

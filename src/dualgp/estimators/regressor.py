@@ -1,7 +1,5 @@
 """Regression on real numbers, counts, positive values and proportions."""
 
-from typing import Self
-
 import numpy as np
 from jaxtyping import Float
 from scipy.special import logit
@@ -50,7 +48,7 @@ class GPRegressor(RegressorMixin, AbstractGP):
 
     def partial_fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
-    ) -> Self:
+    ) -> "GPRegressor":
         """Absorb more rows. The first call is `fit`: it sets the scaling and hyperparameters.
 
         Args:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -10,36 +10,28 @@ import jax
 import numpy as np
 import paramax
 
+from dualgp import parameters
 from dualgp._numerics.arrays import is_traced
-from dualgp.parameters import (
-    AbstractParameter,
-    LowerTriangular,
-    PositiveReal,
-    Real,
-    SigmoidBounded,
-    is_wrapper,
-    trainable_mask,
-)
 
 _HEADINGS = ("Name", "Value", "Constraint", "Prior", "Status")
 _MOST_NUMBERS = 8
 _WIDEST_CELL = 80
 _CONSTRAINTS: dict[type, str] = {
-    Real: "none",
-    PositiveReal: "positive",
-    LowerTriangular: "lower triangular",
-    SigmoidBounded: "between {0.low:g} and {0.high:g}",
+    parameters.Real: "none",
+    parameters.PositiveReal: "positive",
+    parameters.LowerTriangular: "lower triangular",
+    parameters.SigmoidBounded: "between {0.low:g} and {0.high:g}",
 }
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class Entry:
     """A parameter with its constrained `value` in full, or a part with a description."""
 
     path: tuple[str, ...]
-    value: Any
+    value: object
     constraint: str = ""
-    prior: Any = None
+    prior: object = None
     status: str = ""
 
     @property
@@ -51,10 +43,10 @@ class Row:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """What `summary` returns. `rows` maps a name such as `model.likelihood.scale` to its `Row`."""
+    """What `summary` returns. `rows` maps names such as `model.likelihood.scale` to entries."""
 
     title: str
-    rows: dict[str, Row]
+    rows: dict[str, Entry]
 
     def __repr__(self) -> str:
         table = [list(_HEADINGS)]
@@ -67,25 +59,34 @@ class Summary:
         return "\n".join([self.title, *lines])
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: Any, depth: int) -> str:
-            indents = [depth] + [0] * (len(cells) - 1)
-            return "".join(
-                f'<{tag} style="text-align:left;padding-left:{0.5 + 1.25 * indent}em">'
-                f"{_code(cell)}</{tag}>"
-                for cell, indent in zip(cells, indents, strict=True)
-            )
+        def line(tag: str, cells: Sequence[str], depth: int = 0) -> str:
+            indents = [0.5 + 1.25 * depth] + [0.5] * (len(cells) - 1)
+            cell = '<{0} style="text-align:left;padding-left:{1}em">{2}</{0}>'
+            parts = map(cell.format, [tag] * len(cells), indents, map(_code, cells))
+            return f"<tr>{''.join(parts)}</tr>"
 
-        body = "".join(
-            f"<tr>{line('td', row.cells, len(row.path) - 1)}</tr>" for row in self.rows.values()
-        )
-        return (
-            f"<table><caption>{_code(self.title)}</caption>"
-            f"<thead><tr>{line('th', _HEADINGS, 0)}</tr></thead><tbody>{body}</tbody></table>"
-        )
+        body = "".join(line("td", row.cells, len(row.path) - 1) for row in self.rows.values())
+        head = f"<caption>{_code(self.title)}</caption><thead>{line('th', _HEADINGS)}</thead>"
+        return f"<table>{head}<tbody>{body}</tbody></table>"
 
 
-def summary(model: Any) -> Summary:
-    """The values, constraints, priors and frozen parameters of a model, or of any part of one."""
+def summary(model: eqx.Module) -> Summary:
+    """A table of values, constraints, priors and frozen parameters: text, or HTML in a notebook.
+
+    Args:
+        model: A variational family, or any part of one.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> gp.summary(gp.kernels.RBF(0.5))
+        RBF
+        Name         Value  Constraint  Prior  Status
+        -----------  -----  ----------  -----  ---------
+        lengthscale  0.5    positive           trainable
+        variance     1      positive           trainable
+    """
     if not isinstance(model, eqx.Module):
         raise TypeError(
             f"model must be a variational family or a part of one, but got {type(model).__name__}. "
@@ -93,7 +94,7 @@ def summary(model: Any) -> Summary:
         )
     if is_traced(model):
         raise TypeError("model is traced, so it has no values to show. Summarise it outside jit.")
-    is_whole = _is_expanded(model) and not is_wrapper(model)
+    is_whole = _is_expanded(model) and not parameters.is_wrapper(model)
     rows = list(_children(model, (), False) if is_whole else _rows(model, ("value",), False))
     with jax.enable_x64(True):  # An estimator's model can be read with no set-up.
         values = jax.device_get(_unwrap([row.value for row in rows]))
@@ -104,47 +105,49 @@ def summary(model: Any) -> Summary:
 _unwrap = eqx.filter_jit(paramax.unwrap)
 
 
-def _rows(node: Any, path: tuple[str, ...], frozen: bool) -> Iterator[Row]:
+def _rows(node: object, path: tuple[str, ...], frozen: bool) -> Iterator[Entry]:
     match node:
         case paramax.NonTrainable():
             yield from _rows(node.tree, path, True)
         case paramax.AbstractUnwrappable():
-            prior = node.prior if isinstance(node, AbstractParameter) else None
-            yield Row(path, node, _constraint(node), prior, _status(node, frozen))
+            prior = node.prior if isinstance(node, parameters.AbstractParameter) else None
+            template = _CONSTRAINTS.get(type(node))
+            constraint = _heading(node) if template is None else template.format(node)
+            yield Entry(path, node, constraint, prior, _status(node, frozen))
         case tuple() | list() | dict():
             for key, part in node.items() if isinstance(node, dict) else enumerate(node):
                 yield from _rows(part, (*path[:-1], f"{path[-1]}[{key!r}]"), frozen)
         case eqx.Module() if _is_expanded(node):
-            yield Row(path, _heading(node))
+            yield Entry(path, _heading(node))
             yield from _children(node, path, frozen)
         case eqx.Module():
             description = f"{type(node).__name__}, {_count(node):,} weights"
-            yield Row(path, description, status=_status(node, frozen))
+            yield Entry(path, description, status=_status(node, frozen))
         case _ if eqx.is_array(node):
-            yield Row(path, node, status=_status(node, frozen))
+            yield Entry(path, node, status=_status(node, frozen))
 
 
-def _children(module: Any, path: tuple[str, ...], frozen: bool) -> Iterator[Row]:
+def _children(module: eqx.Module, path: tuple[str, ...], frozen: bool) -> Iterator[Entry]:
     for field in dataclasses.fields(module):
         if not _is_setting(value := getattr(module, field.name)):
             yield from _rows(value, (*path, field.name), frozen)
 
 
-def _is_ours(node: Any) -> bool:
+def _is_ours(node: object) -> bool:
     return any(kind.__module__.startswith("dualgp.") for kind in type(node).__mro__)
 
 
-def _is_expanded(module: Any) -> bool:
+def _is_expanded(module: eqx.Module) -> bool:
     """A network is one row, unless that would hide a constraint, a prior or a kernel."""
     return any(map(_is_ours, jax.tree.leaves(module, is_leaf=_is_ours)))
 
 
-def _is_setting(value: Any) -> bool:
+def _is_setting(value: object) -> bool:
     leaves = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, eqx.Module))
     return not any(isinstance(leaf, eqx.Module) or eqx.is_array(leaf) for leaf in leaves)
 
 
-def _heading(module: Any) -> str:
+def _heading(module: eqx.Module) -> str:
     values = {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
     settings = ", ".join(
         f"{name}={getattr(value, '__name__', None) or repr(value)}"
@@ -154,18 +157,13 @@ def _heading(module: Any) -> str:
     return type(module).__name__ + (f"({settings})" if settings else "")
 
 
-def _constraint(wrapper: Any) -> str:
-    template = _CONSTRAINTS.get(type(wrapper))
-    return _heading(wrapper) if template is None else template.format(wrapper)
-
-
-def _count(tree: Any) -> int:
+def _count(tree: object) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree) if eqx.is_inexact_array(leaf))
 
 
-def _status(node: Any, frozen: bool) -> str:
+def _status(node: object, frozen: bool) -> str:
     total = _count(node)
-    moving = 0 if frozen else _count(eqx.filter(node, trainable_mask(node)))
+    moving = 0 if frozen else _count(eqx.filter(node, parameters.trainable_mask(node)))
     if total == 0:
         return ""
     return "trainable" if moving == total else "partly frozen" if moving else "frozen"

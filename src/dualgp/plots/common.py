@@ -1,6 +1,6 @@
 """Axes, colours, labels and checks that the plots share."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,29 +13,29 @@ from dualgp._numerics.arrays import ArrayLike, as_float, require
 SEED = 741_852_963  # A common seed would repeat the draws that simulated a user's data.
 
 
-def num_classes(likelihood: Any) -> int:
+def num_classes(likelihood: object) -> int:
     return getattr(likelihood, "num_classes", 0)
 
 
-def padded(points: Any) -> Any:
+def padded(points: np.ndarray) -> np.ndarray:
     low, high = points.min(axis=0), points.max(axis=0)
     margin = np.where(high > low, 0.05 * (high - low), 1.0)
     return np.column_stack([low - margin, high + margin])
 
 
-def probabilities(name: str, value: ArrayLike) -> Any:
-    value = as_float(name, value)
-    require(name, value, (value > 0) & (value < 1), "between 0 and 1", "For 95%, pass 0.95.")
-    return value
+def probabilities(name: str, value: ArrayLike) -> np.ndarray:
+    array = np.asarray(as_float(name, value))
+    require(name, array, (array > 0) & (array < 1), "between 0 and 1", "For 95%, pass 0.95.")
+    return array
 
 
-def literal(label: Any) -> str:
+def literal(label: object) -> str:
     """`label` to the letter: matplotlib typesets `$...$`, and hides legend entries with a `_`."""
     text = str(label).replace("$", r"\$")
     return "\N{ZERO WIDTH SPACE}" + text if text.startswith("_") else text
 
 
-def legend_names(names: Any, count: int, noun: str) -> list[str]:
+def legend_names(names: Iterable | None, count: int, noun: str) -> list[str]:
     if names is None:
         return [f"{noun or 'Output'} {index}" for index in range(count)]
     names = [names] if isinstance(names, str) else list(names)
@@ -44,13 +44,13 @@ def legend_names(names: Any, count: int, noun: str) -> list[str]:
     return [literal(name) for name in names]
 
 
-def palette(count: int) -> Any:
+def palette(count: int) -> np.ndarray:
     if count <= len(plt.rcParams["axes.prop_cycle"]):
         return to_rgba_array([f"C{index}" for index in range(count)])
     return plt.colormaps["turbo"](np.linspace(0.05, 0.95, count))
 
 
-def axes_or_new(ax: Any) -> Axes:
+def axes_or_new(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 

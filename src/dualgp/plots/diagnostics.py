@@ -1,7 +1,6 @@
 """How training went, and whether the predictions can be trusted."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,16 +8,27 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
-from dualgp import likelihoods
-from dualgp._numerics.arrays import as_float
+from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import ArrayLike, as_float
+from dualgp.likelihoods import Binomial, Predictive
 from dualgp.objectives.bounds import check_model_and_data
 from dualgp.plots.common import SEED, axes_or_new, literal, num_classes, with_legend
+from dualgp.variational_families import AbstractVariationalFamily as Family
 
 
-def history(losses: Any, *, ax: Any = None) -> Axes:
-    """Training curves: one history, or a dict of them by name.
+def history(losses: ArrayLike | Mapping, *, ax: Axes | None = None) -> Axes:
+    """Training curves.
 
     A steep start is cut off, and its value is given in the legend. Later spikes never are.
+
+    Args:
+        losses: One history, or a dict of them by name.
+        ax: Where to draw.
+
+    Example:
+        >>> import dualgp as gp
+        >>> gp.plots.history({"Adam": [9.0, 4.0, 3.0], "L-BFGS": [9.0, 3.0]}).get_ylabel()
+        'Loss'
     """
     named = losses if isinstance(losses, Mapping) else {"Loss": losses}
     curves = {name: np.asarray(as_float("losses", curve)) for name, curve in named.items()}
@@ -43,30 +53,39 @@ def history(losses: Any, *, ax: Any = None) -> Axes:
     return with_legend(ax)
 
 
-def calibration(q: Any, data: Any, *, label: Any = "Model", ax: Any = None) -> Axes:
+def calibration(
+    q: Family, data: Dataset, *, label: object = "Model", ax: Axes | None = None
+) -> Axes:
     """How often held-out `data` does what `q` predicts; a calibrated model is on the diagonal.
 
     For classes this is a reliability diagram in ten bins of equal size. Otherwise it is the
     coverage of each central interval. Bars and bands show 95% sampling error.
+
+    Args:
+        q: A variational family.
+        data: Rows that it was not trained on.
+        label: Its legend entry, for comparing several models on one `ax`.
+        ax: Where to draw.
     """
     check_model_and_data(q, data, "data")
     likelihood, y = q.model.likelihood, np.asarray(data.y)
     weights = np.ones(data.n) if data.weights is None else np.asarray(data.weights)
-    options = {"trials": y[:, 1]} if isinstance(likelihood, likelihoods.Binomial) else {}
+    options = {"trials": y[:, 1]} if isinstance(likelihood, Binomial) else {}
     predictive = q.predict_y(data.X, offset=data.offset, **options)
     ax = axes_or_new(ax)
     if not any(line.get_label() == "Calibrated" for line in ax.lines):
         ax.plot([0, 1], [0, 1], color="0.5", linestyle="--", lw=1, label="Calibrated")
-    if num_classes(likelihood):
-        _reliability(ax, np.asarray(predictive.probs), y[:, 0], weights, literal(label))
-    else:
-        _coverage(ax, predictive, y[:, :1] if options else y, weights, literal(label))
+    draw = _reliability if num_classes(likelihood) else _coverage
+    draw(ax, predictive, y[:, :1] if options else y, weights, literal(label))
     ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
     ax.legend(loc="upper left", frameon=False, fontsize="small")
     return ax
 
 
-def _reliability(ax: Any, probs: Any, y: Any, weights: Any, label: str) -> None:
+def _reliability(
+    ax: Axes, predicted: Predictive, y: np.ndarray, weights: np.ndarray, label: str
+) -> None:
+    probs, y = np.asarray(predicted.probs), y[:, 0]
     if probs.shape[1] == 2:
         stated, happened = probs[:, 1], y == 1
         ax.set(xlabel="Predicted probability of class 1", ylabel="Share in class 1")
@@ -82,15 +101,15 @@ def _reliability(ax: Any, probs: Any, y: Any, weights: Any, label: str) -> None:
     ax.errorbar(centres, share, errors, marker="o", ms=4, lw=1.2, elinewidth=0.8, label=label)
 
 
-def _coverage(ax: Any, predictive: Any, y: Any, weights: Any, label: str) -> None:
+def _coverage(
+    ax: Axes, predicted: Predictive, y: np.ndarray, weights: np.ndarray, label: str
+) -> None:
     # The rank of y among its own draws, with ties broken at random, is exactly uniform for a
     # calibrated model. Whole-number intervals would over-cover, and look too wide.
     rounds, size = 4, 25
     below, tied = np.zeros((2, *y.shape))
     for seed in range(SEED, SEED + rounds):
-        draws = np.reshape(
-            np.asarray(predictive.sample(jax.random.key(seed), size)), (-1, *y.shape)
-        )
+        draws = np.asarray(predicted.sample(jax.random.key(seed), size)).reshape(-1, *y.shape)
         below += (draws < y).sum(axis=0)
         tied += (draws == y).sum(axis=0)
     rank = (below + np.random.default_rng(SEED).random(y.shape) * (tied + 1)) / (rounds * size + 1)
@@ -102,7 +121,7 @@ def _coverage(ax: Any, predictive: Any, y: Any, weights: Any, label: str) -> Non
     ax.set(xlabel="Probability of the central interval", ylabel="Share of y inside")
 
 
-def _share(hits: Any, weights: Any) -> tuple:
+def _share(hits: np.ndarray, weights: np.ndarray) -> tuple:
     """A weighted proportion with Wilson's 95% interval, where a weight counts observations."""
     share, pull = np.average(hits, weights=weights), ndtri(0.975) ** 2 / weights.sum()
     reach = np.sqrt(pull * max(share * (1 - share), 0) + pull**2 / 4)

@@ -1,6 +1,6 @@
 """A model of one or two input columns, over its data."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -8,34 +8,28 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from scipy.special import ndtri
 
-from dualgp import likelihoods
-from dualgp._numerics.arrays import ArrayLike, check_inputs, require, require_count
+from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import ArrayLike, Integer, check_inputs, require, require_count
 from dualgp.distributions import Marginals
+from dualgp.likelihoods import LOG_LINKED, Binomial, Gaussian, Predictive, StudentT
 from dualgp.objectives.bounds import require_family
-from dualgp.plots.common import (
-    SEED,
-    axes_or_new,
-    legend_names,
-    num_classes,
-    padded,
-    palette,
-    probabilities,
-    with_legend,
-)
+from dualgp.plots import common
+from dualgp.plots.common import axes_or_new, legend_names, num_classes, palette, with_legend
+from dualgp.variational_families import AbstractVariationalFamily as Family
 
 _MOST_POINTS = 5000
-_INDUCING = {"color": "black", "linestyle": "", "label": "Inducing inputs"}
+_INDUCING: dict = {"marker": "^", "color": "black", "linestyle": "", "label": "Inducing inputs"}
 
 
 def fit(
-    q: Any,
-    data: Any = None,
+    q: Family,
+    data: Dataset | None = None,
     *,
     X: ArrayLike | None = None,
     level: ArrayLike = 0.95,
     latent: bool = False,
-    names: Any = None,
-    ax: Any = None,
+    names: Iterable | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """A model of one input column: its predictive mean and interval, data and inducing inputs.
 
@@ -47,20 +41,23 @@ def fit(
         latent: Draw the latent functions instead, which needs nothing from the likelihood.
         names: One for each class, output or latent function.
         ax: Where to draw.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian(0.1)
+        >>> q = gp.variational_families.DualVariationalGaussian(model, [0.0, 1.0, 2.0])
+        >>> data = gp.Dataset([0.2, 0.9, 1.7], [1.0, 0.3, -0.5])
+        >>> ax = gp.plots.fit(gp.update(q, data), data)
     """
-    Z, likelihood = _inducing_inputs(q, data, 1), q.model.likelihood
-    if X is None:
-        low, high = _spans(Z, data)[0]
-        x = np.linspace(low, high, 400)
-    else:
-        x = np.sort(np.asarray(check_inputs("X", X, 1))[:, 0])
-    level = probabilities("level", level).item()
+    (Z, [(low, high)]), likelihood = _frame(q, data, 1), q.model.likelihood
+    x = np.linspace(low, high, 400) if X is None else np.sort(check_inputs("X", X, 1)[:, 0])
+    level = common.probabilities("level", level).item()
     classes = 0 if latent else num_classes(likelihood)
     curves, band, quantity = _curves(q, x, data, level, latent)
-    names = legend_names(
-        names, max(classes, len(curves)), "Class" if classes else "Latent" * latent
-    )
-    points = None if data is None or latent else _points(likelihood, data)
+    noun = "Class" if classes else "Latent" * latent
+    names = legend_names(names, max(classes, len(curves)), noun)
     ax, colours = axes_or_new(ax), palette(len(curves))
     alone = len(curves) == 1
     for k, (curve, colour) in enumerate(zip(curves, colours, strict=True)):
@@ -68,9 +65,9 @@ def fit(
         if band is not None:
             label = f"{100 * level:g}% {band[2]}" if k == 0 else None
             ax.fill_between(x, band[0][k], band[1][k], color=colour, alpha=0.22, lw=0, label=label)
-    if points is not None:
-        inputs, y, label = points
-        style = {"s": 9, "alpha": 0.5, "lw": 0, "zorder": 2}
+    if data is not None and not latent:
+        inputs, y, label = _points(likelihood, data)
+        style: dict = {"s": 9, "alpha": 0.5, "lw": 0, "zorder": 2}
         if classes > 2:  # A strip for each class, above the probabilities.
             height = 1.04 + 0.16 * y[:, 0] / classes
             ax.scatter(inputs, height, c=colours[y[:, 0].astype(int)], label=label, **style)
@@ -82,15 +79,13 @@ def fit(
         ax.update_datalim([(x[0], 0), (x[0], 1)])
         ax.set_yticks(np.linspace(0, 1, 6))
     limits = np.add([x[0], x[-1]], 0 if x[-1] > x[0] else [-1, 1])
-    ax.plot(
-        Z, np.full(len(Z), 0.015), marker="^", ms=4, transform=ax.get_xaxis_transform(), **_INDUCING
-    )
+    ax.plot(Z, np.full(len(Z), 0.015), ms=4, transform=ax.get_xaxis_transform(), **_INDUCING)
     ax.margins(y=0.07)
     ax.set(xlim=limits, xlabel="x", ylabel=f"P({names[1]})" if classes == 2 else quantity)
     return with_legend(ax)
 
 
-def _curves(q: Any, x: Any, data: Any, level: float, latent: bool) -> tuple:
+def _curves(q: Family, x: np.ndarray, data: Dataset | None, level: float, latent: bool) -> tuple:
     """The curves `(K, N)`, their band `(lower, upper, meaning)` if any, and the axis label."""
     likelihood = q.model.likelihood
     marginals = Marginals(*q.marginals(x))
@@ -105,19 +100,23 @@ def _curves(q: Any, x: Any, data: Any, level: float, latent: bool) -> tuple:
     if quantity == "y":
         lower, upper = map(_rows, predictive.interval(level))
         return _rows(predictive.mean), (lower, upper, "predictive interval"), quantity
-    curve = _rows(_expected(predictive))[-1:]
     if likelihood.num_latents == 2:  # Two softmax classes depend on the difference alone.
         reach = np.outer(np.linalg.norm(reach, axis=1), [0, 1])
     # New labels would fill 0 to 1, and new counts depend on their exposure. These means rise with
     # f, so its quantiles give theirs.
     certain = jax.device_put([(f, 0 * variance) for f in (mean - reach, mean + reach)])
-    ends = (likelihood(Marginals(*end)) for end in certain)
-    lower, upper = (_rows(_expected(end))[-1:] for end in ends)
-    return curve, (lower, upper, f"interval of the {quantity.lower()}"), quantity
+    lower, upper = (_expected(likelihood(Marginals(*end)))[-1:] for end in certain)
+    band = lower, upper, f"interval of the {quantity.lower()}"
+    return _expected(predictive)[-1:], band, quantity
 
 
 def surface(
-    q: Any, data: Any = None, *, output: Any = None, names: Any = None, ax: Any = None
+    q: Family,
+    data: Dataset | None = None,
+    *,
+    output: Integer | None = None,
+    names: Iterable | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """A model of two input columns: its class probabilities or predictive mean.
 
@@ -129,17 +128,17 @@ def surface(
         names: One for each class or output.
         ax: Where to draw.
     """
-    Z, likelihood = _inducing_inputs(q, data, 2), q.model.likelihood
-    spans, classes = _spans(Z, data), num_classes(likelihood)
+    (Z, spans), likelihood = _frame(q, data, 2), q.model.likelihood
+    classes = num_classes(likelihood)
     grid = np.meshgrid(*(np.linspace(low, high, 120) for low, high in spans))
-    values = _rows(_expected(q.predict_y(np.column_stack([axis.ravel() for axis in grid]))))
+    values = _expected(q.predict_y(np.column_stack([axis.ravel() for axis in grid])))
     values = values.reshape(-1, *grid[0].shape)
     names, colours = legend_names(names, len(values), "Class" * bool(classes)), palette(len(values))
     shown = require_count("output", int(classes == 2) if output is None else output, minimum=0)
     require("output", shown, shown < len(values), f"below {len(values)}")
     inputs, y, label = (None, None, "") if data is None else _points(likelihood, data)
     ax = axes_or_new(ax)
-    dots = {"s": 16, "edgecolors": "white", "linewidths": 0.4, "zorder": 3}
+    dots: dict = {"s": 16, "edgecolors": "white", "linewidths": 0.4, "zorder": 3}
     if classes > 2 and output is None:
         strength = (values.max(axis=0) * classes - 1) / (classes - 1)
         image = 1 - 0.6 * strength[..., None] * (1 - colours[values.argmax(axis=0), :3])
@@ -155,25 +154,26 @@ def surface(
         _boundary(ax, grid, values[shown] - 0.5)
     else:
         scale = Normalize(*np.nanquantile(values[shown], [0, 1]))
-        filled = ax.pcolormesh(*grid, values[shown], norm=scale, shading="gouraud", rasterized=True)
+        mesh = ax.pcolormesh(*grid, values[shown], norm=scale, shading="gouraud", rasterized=True)
         quantity = names[shown] if len(values) > 1 else _quantity(likelihood, data)
-        ax.figure.colorbar(filled, ax=ax, label=f"{quantity} (predictive mean)")
+        ax.figure.colorbar(mesh, ax=ax, label=f"{quantity} (predictive mean)")
         if data is not None:
-            ax.scatter(*inputs.T, c=y[:, shown], norm=scale, label=label, **dots)
+            ax.scatter(inputs[:, 0], inputs[:, 1], c=y[:, shown], norm=scale, label=label, **dots)
     for k in range(classes):
         members = np.empty((0, 2)) if data is None else inputs[y[:, 0] == k]
         ax.scatter(*members.T, color=colours[k], label=names[k], **dots)
-    ax.plot(*Z.T, marker="^", ms=6, mec="white", mew=0.6, zorder=4, **_INDUCING)
+    ax.plot(*Z.T, ms=6, mec="white", mew=0.6, zorder=4, **_INDUCING)
     ax.set(xlim=spans[0], ylim=spans[1], xlabel="x[0]", ylabel="x[1]")
     return with_legend(ax)
 
 
-def _boundary(ax: Any, grid: Any, margin: Any) -> None:
+def _boundary(ax: Axes, grid: tuple, margin: np.ndarray) -> None:
     if margin.min() < 0 < margin.max():
         ax.contour(*grid, margin, [0], colors="0.3", linewidths=0.8)
 
 
-def _inducing_inputs(q: Any, data: Any, num_columns: int) -> Any:
+def _frame(q: Family, data: Dataset | None, num_columns: int) -> tuple:
+    """The inducing inputs, and the range to draw for each column."""
     require_family(q)
     if data is not None:
         q.check_data(data)
@@ -183,34 +183,34 @@ def _inducing_inputs(q: Any, data: Any, num_columns: int) -> Any:
             f"q has {Z.shape[1]} input column(s), but this plot needs {num_columns}. plots.fit "
             "draws one, plots.surface draws two, and plots.calibration takes any number."
         )
-    return Z
+    return Z, common.padded(Z if data is None else np.asarray(data.X))
 
 
-def _expected(predictive: Any) -> Any:
-    return predictive.probs if num_classes(predictive.likelihood) else predictive.mean
+def _expected(predictive: Predictive) -> np.ndarray:
+    return _rows(predictive.probs if num_classes(predictive.likelihood) else predictive.mean)
 
 
-def _quantity(likelihood: Any, data: Any) -> str:
-    if num_classes(likelihood) or isinstance(likelihood, likelihoods.Binomial):
+def _quantity(likelihood: object, data: Dataset | None) -> str:
+    if num_classes(likelihood) or isinstance(likelihood, Binomial):
         return "Probability"
     has_offset = data is not None and data.offset is not None
-    return "Rate" if has_offset and isinstance(likelihood, likelihoods.LOG_LINKED) else "y"
+    return "Rate" if has_offset and isinstance(likelihood, LOG_LINKED) else "y"
 
 
-def _points(likelihood: Any, data: Any) -> tuple:
+def _points(likelihood: object, data: Dataset) -> tuple:
     """Inputs, targets on the scale of the prediction at zero offset, and a legend entry."""
     rows = np.arange(data.n) if data.weights is None else np.flatnonzero(np.asarray(data.weights))
     label = "Data" if len(rows) <= _MOST_POINTS else f"Data ({_MOST_POINTS:,} of {len(rows):,})"
-    rows = np.sort(np.random.default_rng(SEED).permutation(rows)[:_MOST_POINTS])
+    rows = np.sort(np.random.default_rng(common.SEED).permutation(rows)[:_MOST_POINTS])
     inputs, y = (np.asarray(array)[rows].astype(float) for array in (data.X, data.y))
-    if isinstance(likelihood, likelihoods.Binomial):
+    if isinstance(likelihood, Binomial):
         y = y[:, :1] / np.where(y[:, 1:] > 0, y[:, 1:], np.nan)
     if data.offset is None:
         return inputs, y, label
     offset = np.asarray(data.offset)[rows]
-    if isinstance(likelihood, likelihoods.LOG_LINKED):
+    if isinstance(likelihood, LOG_LINKED):
         return inputs, y / np.exp(offset), f"{label} / exposure"
-    if isinstance(likelihood, likelihoods.Gaussian | likelihoods.StudentT):
+    if isinstance(likelihood, Gaussian | StudentT):
         return inputs, y - offset, f"{label} - offset"
     raise ValueError(
         f"data has an offset, which cannot be taken out of a {type(likelihood).__name__}'s targets "
@@ -218,9 +218,5 @@ def _points(likelihood: Any, data: Any) -> tuple:
     )
 
 
-def _spans(Z: Any, data: Any) -> Any:
-    return padded(Z if data is None else np.asarray(data.X))
-
-
-def _rows(values: Any) -> Any:
+def _rows(values: ArrayLike) -> np.ndarray:
     return np.atleast_2d(np.asarray(values).T)

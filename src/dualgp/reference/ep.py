@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from numbers import Integral, Real
 from operator import mul
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -23,7 +22,23 @@ _MAX_FIRST_SWEEP_ERROR = 0.5
 
 @dataclass(frozen=True)
 class Update:
-    """One site update. Cavity, tilted density and site are in the row's predictor `x @ β`."""
+    """One site update. Cavity, tilted density and site are in the row's predictor `x @ β`.
+
+    Attributes:
+        sweep: The pass over the rows, counting from 1.
+        row: The row of the design.
+        cavity_mean: The mean without this row's site; NaN if that leaves it flat.
+        cavity_variance: Its variance.
+        tilted_mean: The mean of the cavity times the row's likelihood.
+        tilted_variance: Its variance.
+        site_precision: The site's precision after the update.
+        site_shift: Its precision times its mean.
+        posterior: The global approximation after this update.
+        quadrature: The rule whose moments were used: the requested one, or "panels" where that
+            failed.
+        evaluations: The requested rule's cost.
+        integration_error: Its distance from "panels".
+    """
 
     sweep: int
     row: int
@@ -33,22 +48,27 @@ class Update:
     tilted_variance: float
     site_precision: float
     site_shift: float
-    #: The global approximation after this update.
     posterior: Gaussian
-    #: The rule whose moments were used: the requested one, or "panels" where that failed.
     quadrature: str
-    #: The requested rule's cost, and its distance from "panels".
     evaluations: int
     integration_error: float
 
 
 @dataclass(frozen=True)
 class EPResult:
-    """EP's Gaussian, and every step on the way to it."""
+    """EP's Gaussian, and every step on the way to it.
+
+    Attributes:
+        posterior: The approximation.
+        converged: Whether the last sweep's change was within the tolerance.
+        changes: Each sweep's largest relative change; infinite if it diverged and was discarded.
+        start: The approximation before the first update.
+        trace: Every `Update`, in order.
+        model: The data and the prior.
+    """
 
     posterior: Gaussian
     converged: bool
-    #: Each sweep's largest relative change; infinite if the sweep diverged and was discarded.
     changes: Float[np.ndarray, " S"]
     start: Gaussian = field(repr=False)
     trace: tuple[Update, ...] = field(repr=False)
@@ -56,53 +76,88 @@ class EPResult:
 
     @property
     def mean(self) -> Float[np.ndarray, " P"]:
+        """The mean of `posterior`."""
         return self.posterior.mean
 
     @property
     def covariance(self) -> Float[np.ndarray, "P P"]:
+        """The covariance of `posterior`."""
         return self.posterior.covariance
 
     @property
     def sweeps(self) -> int:
+        """The number of passes over the rows."""
         return len(self.changes)
 
-    def after(self, updates: Any) -> Gaussian:
-        """The global approximation after this many updates; 0 is the start."""
+    def after(self, updates: int | np.integer) -> Gaussian:
+        """The global approximation part of the way through.
+
+        Args:
+            updates: How many site updates are done: 0 is the start.
+        """
         if not (isinstance(updates, Integral) and 0 <= int(updates) <= len(self.trace)):
             raise ValueError(f"updates must be from 0 to {len(self.trace)}, but got {updates!r}.")
         return self.trace[int(updates) - 1].posterior if updates else self.start
 
     def skewed_interval(self, level: float = 0.95) -> Float[np.ndarray, "P 2"]:
-        """Equal-tailed intervals of the true posterior, by importance sampling around EP's."""
+        """Equal-tailed intervals of the true posterior, by importance sampling around EP's.
+
+        Args:
+            level: The probability inside each.
+        """
         return sampled_interval(self.model, self.posterior, level)
 
 
+@np.errstate(under="ignore")
 def ep_logit(
     successes: ArrayLike,
     trials: ArrayLike,
     design: ArrayLike,
     *,
-    init_site_precision: Any = 1.0,
-    damping: Any = 1.0,
-    tol: Any = 1e-6,
-    max_sweeps: Any = 100,
-    prior_mean: ArrayLike = None,
-    prior_covariance: ArrayLike = None,
+    init_site_precision: float | int | np.number = 1.0,
+    damping: float | int | np.number = 1.0,
+    tol: float | int | np.number = 1e-6,
+    max_sweeps: int | np.integer = 100,
+    prior_mean: ArrayLike | None = None,
+    prior_covariance: ArrayLike | None = None,
     quadrature: str = "adaptive",
 ) -> EPResult:
     """Approximate the posterior of β in `successes ~ Binomial(trials, expit(design @ β))`.
 
-    Each row has a site that starts at precision `init_site_precision * I`, and that moves the
-    fraction `damping` of the way to its target at each visit. The prior is flat unless
-    `prior_covariance` (a variance, one per column, or a matrix) is given. `quadrature` is
-    "adaptive", "gauss-hermite" or "panels".
+    Args:
+        successes: The number of successes in each row.
+        trials: The number of trials in each row, or one number for all.
+        design: `(rows, coefficients)`, with a column of ones for an intercept.
+        init_site_precision: Each row's site starts at this multiple of the identity.
+        damping: The fraction of the way to its target that a site moves at each visit.
+        tol: Stop once a sweep's largest relative change is below this.
+        max_sweeps: Stop with a warning after this many passes over the rows.
+        prior_mean: One number, or one for each column. The default is zero.
+        prior_covariance: A variance, one for each column, or a matrix. The default is a flat prior.
+        quadrature: "adaptive", "gauss-hermite" or "panels".
+
+    Example:
+        >>> from dualgp.reference import ep_logit
+        >>> result = ep_logit([3, 5, 7], 10, [[1, -1], [1, 0], [1, 1]])
+        >>> result.converged, result.mean.shape, len(result.trace) == 3 * result.sweeps
+        (True, (2,), True)
     """
-    _check_options(init_site_precision, damping, tol, max_sweeps, quadrature)
+    positives = {"init_site_precision": init_site_precision, "damping": damping, "tol": tol}
+    for name, value in positives.items():
+        if not (isinstance(value, Real) and 0 < float(value) < np.inf):
+            raise ValueError(f"{name} must be a positive number, but got {value!r}.")
+    if damping > 1:
+        raise ValueError(f"damping must be at most 1, which is undamped, but got {damping}.")
+    if not isinstance(max_sweeps, Integral) or max_sweeps < 1:
+        raise ValueError(f"max_sweeps must be an integer of at least 1, but got {max_sweeps!r}.")
+    if quadrature not in RULES:
+        raise ValueError(f"quadrature must be one of {list(RULES)}, but got {quadrature!r}.")
+
     model = build_model(successes, trials, design, prior_mean, prior_covariance)
     peak = laplace(model)
     # A row of `sites` is (weight on the identity, precision along x, shift along x).
     sites = np.tile([float(init_site_precision), 0.0, 0.0], (len(model.rows), 1))
-    before = _product(model, sites)
+    before = model.prior * _factor(model.design, sites)
     start, step = before.normalise(), float(damping)
     trace: list[Update] = []
     changes: list[float] = []
@@ -110,7 +165,7 @@ def ep_logit(
         try:
             with np.errstate(over="raise", invalid="raise", divide="raise"):
                 updates = _sweep(model, sites, sweep, step, quadrature)
-                after = _product(model, sites)
+                after = model.prior * _factor(model.design, sites)
                 change = _relative_change(before, after)
                 diverged = _is_implausible(model, after.normalise(), peak)
         except (np.linalg.LinAlgError, ArithmeticError):
@@ -119,7 +174,7 @@ def ep_logit(
             # Begin again near the answer, and with more damping if that has failed before.
             step /= 2 if np.inf in changes else 1
             sites = _laplace_sites(model, peak)
-            updates, after, change = [], _product(model, sites), np.inf
+            updates, after, change = [], model.prior * _factor(model.design, sites), np.inf
         trace += updates
         changes.append(change)
         before = after
@@ -164,21 +219,8 @@ def _sweep(
         site[:] = (1 - damping) * site + damping * np.array([0, used.precision, used.shift])
         factor = _factor(x, site)
         visited, posterior = visited * factor, (cavity * factor).normalise()
-        updates.append(
-            Update(
-                sweep,
-                int(row),
-                *tilted.cavity_moments,
-                tilted_mean=used.mean,
-                tilted_variance=used.variance,
-                site_precision=site[1],
-                site_shift=site[2],
-                posterior=posterior,
-                quadrature=rule,
-                evaluations=match.evaluations,
-                integration_error=error,
-            )
-        )
+        moments = *tilted.cavity_moments, used.mean, used.variance, site[1], site[2]
+        updates.append(Update(sweep, int(row), *moments, posterior, rule, match.evaluations, error))
     return updates
 
 
@@ -195,19 +237,11 @@ def _project(cavity: Factor, x: np.ndarray, posterior: Gaussian) -> tuple[float,
     return float(remainder), float(precision * (x @ proper.mean))
 
 
-def _factor(x: np.ndarray, site: np.ndarray) -> Factor:
-    identity, precision, shift = site
-    return Factor(
-        np.vstack([np.sqrt(identity) * np.eye(len(x)), np.sqrt(precision) * x]), shift * x
-    )
-
-
-def _product(model: Model, sites: np.ndarray) -> Factor:
-    """The global approximation: the prior times every site."""
-    identity, precision, shift = sites.T
-    start = np.sqrt(identity.sum()) * np.eye(model.design.shape[1])
-    root = np.vstack([start, np.sqrt(precision)[:, None] * model.design])
-    return model.prior * Factor(root, shift @ model.design)
+def _factor(design: np.ndarray, sites: np.ndarray) -> Factor:
+    """The product of some rows' sites, or one row's site."""
+    design, (identity, precision, shift) = np.atleast_2d(design), np.atleast_2d(sites).T
+    start = np.sqrt(identity.sum()) * np.eye(design.shape[1])
+    return Factor(np.vstack([start, np.sqrt(precision)[:, None] * design]), shift @ design)
 
 
 def _relative_change(before: Factor, after: Factor) -> float:
@@ -237,18 +271,3 @@ def _laplace_sites(model: Model, peak: Gaussian) -> np.ndarray:
     precision = curvature(model.trials, predictor)
     shift = score(model.successes, model.trials, predictor) + precision * predictor
     return np.column_stack([np.zeros_like(shift), precision, shift])
-
-
-def _check_options(
-    init_site_precision: Any, damping: Any, tol: Any, max_sweeps: Any, quadrature: str
-) -> None:
-    positives = {"init_site_precision": init_site_precision, "damping": damping, "tol": tol}
-    for name, value in positives.items():
-        if not (isinstance(value, Real) and 0 < float(value) < np.inf):
-            raise ValueError(f"{name} must be a positive number, but got {value!r}.")
-    if damping > 1:
-        raise ValueError(f"damping must be at most 1, which is undamped, but got {damping}.")
-    if not isinstance(max_sweeps, Integral) or max_sweeps < 1:
-        raise ValueError(f"max_sweeps must be an integer of at least 1, but got {max_sweeps!r}.")
-    if quadrature not in RULES:
-        raise ValueError(f"quadrature must be one of {list(RULES)}, but got {quadrature!r}.")

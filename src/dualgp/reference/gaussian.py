@@ -22,25 +22,40 @@ def triangular_root(matrix: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Gaussian:
-    """`mean + scale @ z` for standard normal `z`, where `scale` is upper triangular."""
+    """`mean + scale @ z` for standard normal `z`, where `scale` is upper triangular.
+
+    Attributes:
+        mean: One entry for each coefficient.
+        scale: A square root of the covariance.
+    """
 
     mean: Float[np.ndarray, " P"]
     scale: Float[np.ndarray, "P P"]
 
     @property
     def covariance(self) -> Float[np.ndarray, "P P"]:
+        """`scale @ scale.T`."""
         return self.scale @ self.scale.T
 
     @property
     def stddev(self) -> Float[np.ndarray, " P"]:
+        """Each coefficient's standard deviation."""
         return np.linalg.norm(self.scale, axis=1)
 
     def interval(self, level: float = 0.95) -> Float[np.ndarray, "P 2"]:
-        """Each coefficient's symmetric interval, as a row (lower, upper)."""
+        """Each coefficient's symmetric interval, as a row (lower, upper).
+
+        Args:
+            level: The probability inside it.
+        """
         return self.mean[:, None] + np.outer(self.stddev, ndtri(tail_probabilities(level)))
 
     def ellipse(self, level: float = 0.95) -> Float[np.ndarray, "2 201"]:
-        """The closed curve around `level` of the mass, for `plt.plot(*gaussian.ellipse())`."""
+        """A closed curve, for `plt.plot(*gaussian.ellipse())`.
+
+        Args:
+            level: The probability inside it.
+        """
         if len(self.mean) != 2:
             raise ValueError(f"An ellipse needs 2 coefficients, but there are {len(self.mean)}.")
         radius = np.sqrt(-2 * np.log(2 * tail_probabilities(level)[0]))
@@ -48,6 +63,11 @@ class Gaussian:
         return self.mean[:, None] + radius * self.scale @ [np.cos(angle), np.sin(angle)]
 
     def log_density(self, points: Float[np.ndarray, "*batch P"]) -> Float[np.ndarray, "*batch"]:
+        """The normalised log density.
+
+        Args:
+            points: Coefficients, on the last axis.
+        """
         whitened = (points - self.mean) @ np.linalg.inv(self.scale).T
         log_normaliser = np.log(np.sqrt(2 * np.pi) * np.diag(self.scale)).sum()
         return np.asarray(-(whitened**2).sum(axis=-1) / 2 - log_normaliser)

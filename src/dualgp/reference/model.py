@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Float, Int
 from scipy.optimize import linprog
 from scipy.special import expit
@@ -11,22 +12,23 @@ from scipy.special import expit
 from dualgp.reference.gaussian import Factor
 
 #: An array, a number, a (nested) list, or a numeric data frame or series.
-ArrayLike: TypeAlias = Any
+ArrayLike: TypeAlias = npt.ArrayLike | list | tuple | float | int
+Values: TypeAlias = np.ndarray | float
 
 
-def log_likelihood(successes: Any, trials: Any, predictor: Any) -> Any:
+def log_likelihood(successes: Values, trials: Values, predictor: Values) -> Any:
     """The binomial log probability without its constant, elementwise."""
     failures = trials - successes
     linear = successes * np.minimum(predictor, 0) - failures * np.maximum(predictor, 0)
     return linear - trials * np.log1p(np.exp(-np.abs(predictor)))
 
 
-def score(successes: Any, trials: Any, predictor: Any) -> Any:
+def score(successes: Values, trials: Values, predictor: Values) -> Any:
     """The derivative of `log_likelihood` in the predictor."""
     return successes * expit(-predictor) - (trials - successes) * expit(predictor)
 
 
-def curvature(trials: Any, predictor: Any) -> Any:
+def curvature(trials: Values, predictor: Values) -> Any:
     """Minus the derivative of `score`."""
     return trials * expit(predictor) * expit(-predictor)
 
@@ -64,8 +66,8 @@ def build_model(
     successes: ArrayLike,
     trials: ArrayLike,
     design: ArrayLike,
-    prior_mean: ArrayLike,
-    prior_covariance: ArrayLike,
+    prior_mean: ArrayLike | None,
+    prior_covariance: ArrayLike | None,
 ) -> Model:
     design = _as_finite("design", design)
     design = design[:, None] if design.ndim == 1 else design
@@ -124,9 +126,7 @@ def _as_counts(name: str, value: ArrayLike, length: int) -> np.ndarray:
     return counts
 
 
-def _build_prior(
-    mean: ArrayLike, covariance: ArrayLike, size: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _build_prior(mean: ArrayLike | None, covariance: ArrayLike | None, size: int) -> tuple:
     if covariance is None:
         if mean is not None:
             raise ValueError("prior_mean needs a prior_covariance: a flat prior has no mean.")
@@ -159,13 +159,8 @@ def _require_proper_likelihood(model: Model) -> None:
     # Look for a direction that lowers no success's predictor and raises no failure's.
     outcomes = np.vstack([basis[model.successes > 0], -basis[model.successes < model.trials]])
     outcomes /= np.linalg.norm(outcomes, axis=1, keepdims=True)
-    best = linprog(
-        -outcomes.sum(axis=0),
-        A_ub=-outcomes,
-        b_ub=np.zeros(len(outcomes)),
-        bounds=(-1, 1),
-        options={"primal_feasibility_tolerance": 1e-10},
-    )
+    cone = {"A_ub": -outcomes, "b_ub": np.zeros(len(outcomes)), "bounds": (-1, 1)}
+    best = linprog(-outcomes.sum(axis=0), **cone, options={"primal_feasibility_tolerance": 1e-10})
     if -best.fun > 1e-6:
         raise ValueError(
             "The data are separated, completely or quasi-completely: a combination of design's "

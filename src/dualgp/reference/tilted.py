@@ -10,7 +10,7 @@ from scipy.integrate import quad
 from scipy.optimize import brentq
 from scipy.special import expit, roots_hermitenorm, roots_legendre
 
-from dualgp.reference.model import curvature, log_likelihood, score
+from dualgp.reference.model import Values, curvature, log_likelihood, score
 
 _R_TOLERANCE = np.finfo(float).eps ** 0.25
 _HERMITE_NODES, _HERMITE_WEIGHTS = roots_hermitenorm(20)
@@ -52,15 +52,14 @@ class Tilted:
 
     @cached_property
     def mode(self) -> float:
-        slope = lambda eta: (  # noqa: E731
-            self.cavity_shift
-            - self.cavity_precision * eta
-            + score(self.successes, self.trials, eta)
-        )
+        def slope(eta: Values) -> Any:
+            cavity = self.cavity_shift - self.cavity_precision * eta
+            return cavity + score(self.successes, self.trials, eta)
+
         reach = _first(_DOUBLINGS, (slope(-_DOUBLINGS) > 0) & (slope(_DOUBLINGS) < 0))
         return brentq(slope, -reach, reach, xtol=1e-6 * self.least_width, maxiter=500)
 
-    def log_density(self, offset: Any) -> Any:
+    def log_density(self, offset: Values) -> Any:
         """The log density at `mode + offset`, less that at the mode, so it cannot underflow."""
         cavity = self.cavity_shift - self.cavity_precision * (self.mode + offset / 2)
         likelihood = log_likelihood(self.successes, self.trials, self.mode + offset)
@@ -76,27 +75,15 @@ def adaptive(tilted: Tilted) -> Match:
     # The tolerance is absolute too, so the constants decide where QUADPACK subdivides.
     constant = math.lgamma(n + 1) - math.lgamma(y + 1) - math.lgamma(n - y + 1)
     constant -= math.log(2 * math.pi * v) / 2
-    integrals = [
-        quad(
-            lambda eta, power: (
-                eta**power
-                * math.exp(
-                    constant
-                    - (eta - m) ** 2 / (2 * v)
-                    + (y * eta if eta < 0 else (y - n) * eta)
-                    - n * math.log1p(math.exp(-abs(eta)))
-                )
-            ),
-            m - 10 * math.sqrt(v),
-            m + 10 * math.sqrt(v),
-            args=(power,),
-            epsabs=_R_TOLERANCE,
-            epsrel=_R_TOLERANCE,
-            limit=100,
-            full_output=True,
-        )
-        for power in range(3)
-    ]
+
+    def integrand(eta: float, power: int) -> float:
+        # This is `log_likelihood` for one number, on which NumPy is slow.
+        exponent = constant - (eta - m) ** 2 / (2 * v) + (y if eta < 0 else y - n) * eta
+        return eta**power * math.exp(exponent - n * math.log1p(math.exp(-abs(eta))))
+
+    ends = m - 10 * math.sqrt(v), m + 10 * math.sqrt(v)
+    options = {"epsabs": _R_TOLERANCE, "epsrel": _R_TOLERANCE, "limit": 100, "full_output": True}
+    integrals = [quad(integrand, *ends, args=(power,), **options) for power in range(3)]
     mass, first, second = np.array([integral[0] for integral in integrals])
     evaluations = sum(integral[2]["neval"] for integral in integrals)
     with np.errstate(all="ignore"):  # An underflow gives NaN, which fails the caller's check.

@@ -17,19 +17,29 @@ def laplace_logit(
     trials: ArrayLike,
     design: ArrayLike,
     *,
-    prior_mean: ArrayLike = None,
-    prior_covariance: ArrayLike = None,
+    prior_mean: ArrayLike | None = None,
+    prior_covariance: ArrayLike | None = None,
 ) -> Gaussian:
-    """The Gaussian at the posterior's mode, with the posterior's curvature there."""
+    """The Gaussian at the posterior's mode, with the posterior's curvature there.
+
+    Args:
+        successes: The number of successes in each row.
+        trials: The number of trials in each row, or one number for all.
+        design: `(rows, coefficients)`, with a column of ones for an intercept.
+        prior_mean: One number, or one for each column. The default is zero.
+        prior_covariance: A variance, one for each column, or a matrix. The default is a flat prior.
+    """
     return laplace(build_model(successes, trials, design, prior_mean, prior_covariance))
 
 
+@np.errstate(under="ignore")
 def laplace(model: Model) -> Gaussian:
     """Newton's method, halving any step that overshoots to a lower density."""
-    gradient = lambda beta: (  # noqa: E731
-        score(model.successes, model.trials, model.design @ beta) @ model.design
-        - model.prior_root @ (beta - model.prior_mean) @ model.prior_root
-    )
+
+    def gradient(beta: np.ndarray) -> np.ndarray:
+        prior = model.prior_root @ (beta - model.prior_mean) @ model.prior_root
+        return score(model.successes, model.trials, model.design @ beta) @ model.design - prior
+
     mode = np.zeros(model.design.shape[1])
     for _ in range(200):
         root = np.sqrt(curvature(model.trials, model.design @ mode))[:, None] * model.design
@@ -49,29 +59,43 @@ class GridPosterior:
     """The posterior of two coefficients on a grid that is sheared to follow their correlation.
 
     Draw it with `plt.contour(*grid.coordinates, grid.density, grid.contour_levels())`.
+
+    Attributes:
+        coordinates: The two coefficients' values at each point.
+        log_density: The normalised log density there.
+        best_gaussian: The Gaussian with the exact mean and covariance, which no Gaussian beats in
+            KL divergence.
+        marginals: For each coefficient, its values and its marginal density at them.
     """
 
     coordinates: Float[np.ndarray, "2 G G"]
     log_density: Float[np.ndarray, "G G"]
-    #: The Gaussian with the exact mean and covariance, which no Gaussian beats in KL divergence.
     best_gaussian: Gaussian
-    #: For each coefficient, its values and its marginal density at them.
     marginals: tuple[Float[np.ndarray, "2 _"], ...]
 
     @property
     def mean(self) -> Float[np.ndarray, "2"]:
+        """The exact posterior mean."""
         return self.best_gaussian.mean
 
     @property
     def covariance(self) -> Float[np.ndarray, "2 2"]:
+        """The exact posterior covariance."""
         return self.best_gaussian.covariance
 
     @property
+    @np.errstate(under="ignore")
     def density(self) -> Float[np.ndarray, "G G"]:
+        """The density at `coordinates`."""
         return np.exp(self.log_density)
 
+    @np.errstate(under="ignore")
     def interval(self, level: float = 0.95) -> Float[np.ndarray, "2 2"]:
-        """Each coefficient's equal-tailed interval, as a row (lower, upper)."""
+        """Each coefficient's equal-tailed interval, as a row (lower, upper).
+
+        Args:
+            level: The probability inside it.
+        """
         ends = []
         for values, density in self.marginals:
             fine = np.linspace(values[0], values[-1], 50 * len(values))
@@ -79,14 +103,24 @@ class GridPosterior:
             ends.append(np.interp(tail_probabilities(level), cumulative, fine))
         return np.array(ends)
 
+    @np.errstate(under="ignore")
     def contour_levels(self, masses: ArrayLike = (0.5, 0.8, 0.95)) -> Float[np.ndarray, " L"]:
-        """The densities, in ascending order, whose contours enclose these shares of the mass."""
+        """The densities, in ascending order, whose contours enclose given shares of the mass.
+
+        Args:
+            masses: Those shares.
+        """
         outside = [2 * tail_probabilities(float(mass))[0] for mass in np.atleast_1d(masses)]
         density = np.sort(self.density, axis=None)
         return np.sort(np.interp(outside, density.cumsum() / density.sum(), density))
 
+    @np.errstate(under="ignore")
     def kl_divergence(self, gaussian: Gaussian) -> float:
-        """KL(posterior ‖ gaussian), in nats."""
+        """KL(posterior ‖ gaussian), in nats.
+
+        Args:
+            gaussian: An approximation, such as `ep_logit(...).posterior`.
+        """
         log_ratio = self.log_density - gaussian.log_density(np.moveaxis(self.coordinates, 0, -1))
         return float(np.average(log_ratio, weights=self.density))
 
@@ -96,11 +130,23 @@ def exact_logit(
     trials: ArrayLike,
     design: ArrayLike,
     *,
-    prior_mean: ArrayLike = None,
-    prior_covariance: ArrayLike = None,
+    prior_mean: ArrayLike | None = None,
+    prior_covariance: ArrayLike | None = None,
 ) -> GridPosterior:
-    """The posterior of two coefficients by quadrature, on a grid that sizes itself."""
-    model = build_model(successes, trials, design, prior_mean, prior_covariance)
+    """The posterior of two coefficients by quadrature, on a grid that sizes itself.
+
+    Args:
+        successes: The number of successes in each row.
+        trials: The number of trials in each row, or one number for all.
+        design: `(rows, coefficients)`, with a column of ones for an intercept.
+        prior_mean: One number, or one for each column. The default is zero.
+        prior_covariance: A variance, one for each column, or a matrix. The default is a flat prior.
+    """
+    return on_grid(build_model(successes, trials, design, prior_mean, prior_covariance))
+
+
+@np.errstate(under="ignore")
+def on_grid(model: Model) -> GridPosterior:
     if model.design.shape[1] != 2:
         raise ValueError(
             f"The grid needs a design with 2 columns, but it has {model.design.shape[1]}. For "
@@ -109,19 +155,15 @@ def exact_logit(
     guess = laplace(model)
     for _ in range(3):
         guess = _grid_moments(*_cover(model, guess, axis=0, size=65))
-    marginals = []
+    marginals: tuple = ()
     for axis in range(2):
         points, log_mass = _resolve(model, guess, axis)
         values = points[:, 0, axis]
         spacing = (values[-1] - values[0]) / (len(values) - 1)
-        marginals.append(np.array([values, np.exp(log_mass).sum(axis=1) / spacing]))
+        marginals += (np.array([values, np.exp(log_mass).sum(axis=1) / spacing]),)
     cell = abs(np.linalg.det([points[1, 0] - points[0, 0], points[0, 1] - points[0, 0]]))
-    return GridPosterior(
-        np.moveaxis(points, -1, 0),
-        log_mass - np.log(cell),
-        _grid_moments(points, log_mass),
-        tuple(marginals),
-    )
+    moments = _grid_moments(points, log_mass)
+    return GridPosterior(np.moveaxis(points, -1, 0), log_mass - np.log(cell), moments, marginals)
 
 
 def _cover(model: Model, guess: Gaussian, axis: int, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -162,6 +204,7 @@ def _grid_moments(points: np.ndarray, log_mass: np.ndarray) -> Gaussian:
     return Gaussian(mean, root.T[::-1, ::-1])
 
 
+@np.errstate(under="ignore")
 def sampled_interval(model: Model, proposal: Gaussian, level: float) -> Float[np.ndarray, "P 2"]:
     """Equal-tailed intervals, by importance sampling from a Student t shaped like `proposal`.
 
@@ -178,6 +221,4 @@ def sampled_interval(model: Model, proposal: Gaussian, level: float) -> Float[np
             f"The posterior is too far from Gaussian for importance sampling: {len(weights)} draws "
             f"count as {effective:.0f}. Use a tighter prior_covariance, or MCMC."
         )
-    return np.array(
-        [np.quantile(d, tails, weights=weights, method="inverted_cdf") for d in draws.T]
-    )
+    return np.quantile(draws, tails, axis=0, weights=weights, method="inverted_cdf").T
