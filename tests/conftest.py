@@ -8,6 +8,18 @@ jax.config.update("jax_enable_x64", True)
 jaxtyping.install_import_hook("dualgp", "beartype.beartype")
 
 
+@pytest.fixture
+def in_chunks_of(monkeypatch):
+    """Shrinks the chunks of rows. Only a new trace sees that, so the test fails if none is made."""
+    asked = []
+
+    def shrink(size):
+        monkeypatch.setattr("dualgp._sparse.basis.chunk_size", lambda *_: asked.append(_) or size)
+
+    yield shrink
+    assert asked, "The chunk size was never read: give this test shapes that no other has."
+
+
 @pytest.fixture(autouse=True)
 def _bad_input_meets_our_own_checks(monkeypatch):
     """Annotations are enforced, except where a test expects the error that a user would see."""

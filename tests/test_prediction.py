@@ -11,7 +11,6 @@ from scipy.stats import multivariate_normal
 from sine_problem import FAMILIES, GRID, X, Y, Z, assert_marginals, build, rbf, titsias
 
 import dualgp as gp
-from dualgp._sparse.basis import Hyperparameters
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +37,8 @@ def test_a_variance_above_the_prior_is_kept():
         np.testing.assert_allclose(model.marginals(Z[:32])[1], 4, rtol=1e-5)
 
 
-def test_the_chunk_size_changes_nothing(q, monkeypatch):
-    monkeypatch.setattr(Hyperparameters, "chunk", 7)
+def test_the_chunk_size_changes_nothing(q, in_chunks_of):
+    in_chunks_of(7)
     x = X[::5]
     assert_marginals(q.condition().marginals(x), *titsias(x))
     assert_marginals(jax.jit(lambda q, x: q.marginals(x))(q, x), *titsias(x))

@@ -9,7 +9,6 @@ from scipy import optimize, stats
 from sine_problem import GRID, X, Y, assert_marginals, build, rbf, titsias, whitened
 
 import dualgp as gp
-from dualgp._sparse import basis as sparse_basis
 from dualgp.reference import ep_logit
 
 COARSE = np.linspace(-3, 3, 7)
@@ -39,8 +38,8 @@ def test_gaussian_noise_has_a_closed_form(power):
     assert_marginals(q.marginals(GRID), *expected)
 
 
-def test_free_parameters_maximise_the_energy_and_frozen_ones_stay(monkeypatch):
-    monkeypatch.setattr(sparse_basis, "chunk_size", lambda *_: 128)
+def test_free_parameters_maximise_the_energy_and_frozen_ones_stay(in_chunks_of):
+    in_chunks_of(128)
     start = gp.freeze(
         build(Z=COARSE), lambda q: (q.inducing_inputs, q.model.prior.kernel.lengthscale)
     )

@@ -10,8 +10,6 @@ import pytest
 from dense import Dual, Moment, Whitened, gap, step, steps
 
 import dualgp as gp
-from dualgp._numerics import linalg
-from dualgp._sparse import basis
 from dualgp.objectives import collapsed_elbo, dual_elbo, elbo, tight_elbo
 
 RNG = np.random.default_rng(0)
@@ -86,14 +84,19 @@ def test_plain_fit_descends_the_true_gradient_in_everything(family, name):
     assert gap(jax.tree.map(lambda new, old: (new - old) * 1000, moved, q), gradient) < 1e-10
 
 
-def test_the_tight_bound_in_chunks_and_panels(monkeypatch):
-    monkeypatch.setattr(basis, "chunk_size", lambda *_: 15)
-    monkeypatch.setattr(linalg, "_SMALLEST_PANEL", 2)
-    q, data = problem(Dual, "gaussian", offset=F[:, 1], n_total=50)
+def test_the_tight_bound_in_chunks_and_panels():
+    """400 inducing inputs make two panels, and 1,701 rows make two chunks that overlap."""
+    rng, model = np.random.default_rng(1), problem(Dual, "gaussian")[0].model
+    x, (y, offset, weights) = 3 * rng.normal(size=(1701, 2)), rng.random((3, 1701))
+    q = Dual(model, 3 * rng.normal(size=(400, 2)))
+    data = gp.Dataset(x, y, weights=weights, offset=offset, n_total=2000)
+    assert q.hyperparameters().chunk < data.n
     q, info, gradient = training_gradient(q, data, lambda q, data: -tight_elbo(q, data))
     value, expected = dense_gradient(q, data, tight=True)
-    assert -info.loss == pytest.approx(float(value), abs=1e-10)
-    assert gap(gradient, expected) < 1e-10
+    # Rounding, times Kzz's condition number of at most M / jitter, in sums of size n_total.
+    tolerance = np.finfo(float).eps * 400 / 1e-3 * 2000
+    assert -info.loss == pytest.approx(float(value), abs=tolerance)
+    assert gap(gradient, expected) < tolerance
 
 
 def test_an_unrecognised_objective_gets_the_same_gradient():
