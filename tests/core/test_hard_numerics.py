@@ -5,7 +5,8 @@ import numpy as np
 import optax
 import pytest
 from dense import Dual, Moment, Whitened, fixed, gap, log_normal, step
-from sine_problem import GRID, X, Y, Z, build, rbf
+from scipy import optimize
+from sine_problem import GRID, LENGTHSCALE, X, Y, Z, build, rbf, whitened
 
 import dualgp as gp
 from dualgp.objectives import collapsed_elbo, elbo
@@ -81,15 +82,35 @@ def test_repeated_inducing_inputs_are_the_distinct_ones(lengthscale):
     assert history[-1] < history[0]
 
 
-def test_plain_adam_and_the_collapsed_bound_reach_the_same_optimum():
+def test_natural_steps_and_the_collapsed_bound_reach_the_same_optimum():
     best = train(fit=gp.fit_lbfgs)[1][-1]
     assert train()[1][-1] == pytest.approx(best, abs=1.0)
     q, history = train(fit=gp.fit, objective=lambda q, data: -collapsed_elbo(q, data))
     assert history[-1] == pytest.approx(best, abs=0.5)
     assert -elbo(q, DATA) == pytest.approx(best, abs=0.5)
-    q, _ = gp.fit(model=build(family=Moment), train_data=DATA, num_iters=3000, verbose=False)
+
+
+def test_plain_adam_on_the_moments_reaches_the_collapsed_optimum():
+    """With steps that shrink to nothing, since a constant one never stops overshooting."""
+    z = np.linspace(-3, 3, 8)
+
+    def titsias_loss(logs):
+        lengthscale, variance, noise = np.exp(logs)
+        W = variance**0.5 * whitened(*(LENGTHSCALE / lengthscale * x for x in (X, z)))
+        inner = np.eye(8) + W @ W.T / noise
+        misfit = Y @ Y - (W @ Y) @ np.linalg.solve(inner, W @ Y) / noise
+        unexplained = 500 * variance - np.sum(W**2)
+        spread = 500 * np.log(2 * np.pi * noise) + np.linalg.slogdet(inner)[1]
+        return (spread + (misfit + unexplained) / noise) / 2
+
+    guess = np.log([LENGTHSCALE, 1.0, 0.01])
+    best = optimize.minimize(titsias_loss, guess, method="Nelder-Mead", tol=1e-8).fun
+    start = gp.freeze(build(family=Moment, Z=z), lambda q: q.inducing_inputs)
+    optim = optax.adam(optax.cosine_decay_schedule(0.02, 10_000), b2=0.99)
+    q, _ = gp.fit(model=start, train_data=DATA, optim=optim, num_iters=10_000, verbose=False)
     assert type(q) is Moment
-    assert -elbo(q, DATA) == pytest.approx(best, abs=25)
+    # No bound passes the optimum, and 1e-4 nats a row is what fit_lbfgs calls converged.
+    assert -1e-6 < -elbo(q, DATA) - best < 1e-4 * 500
 
 
 def test_a_batch_smaller_than_the_inducing_set_learns_and_repeats():

@@ -41,7 +41,9 @@ def test_a_start_in_the_wrong_units_trains_as_if_it_were_in_the_right_ones(fit, 
 
     (q, large), (_, small), (_, plain) = losses(1e5), losses(1e-5), losses(1.0)
     assert large[0] == pytest.approx(float(small[0]), abs=1e-6)
-    assert max(large[-1], small[-1]) < plain[-1] + 2
+    # At a constant step Adam never settles, so its last loss is a draw: compare the best reached.
+    # Half a nat is what one parameter loses by being one standard error out.
+    assert max(large.min(), small.min()) < plain.min() + 0.5
     untouched = -elbo(q, gp.Dataset(X, 1e5 * Y)) - 500 * np.log(1e5)
     assert losses(1e5, q)[1][0] == pytest.approx(float(untouched), abs=1e-5)
 
