@@ -1,65 +1,95 @@
 """The prior, and its product with a likelihood."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias, TypeVar, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
+from paramax import NonTrainable
 
 from dualgp._data.dataset import Dataset
 from dualgp._data.tables import blocks
-from dualgp._numerics.arrays import require, require_x64
+from dualgp._numerics.arrays import AnyArray, ArrayLike, Integer, as_float, require, require_x64
+from dualgp._numerics.modules import Module
 from dualgp.kernels import AbstractKernel
 from dualgp.likelihoods import AbstractLikelihood
 from dualgp.mean_functions import AbstractMeanFunction, Zero
+from dualgp.parameters import freeze_inside
+
+Part = TypeVar("Part")
+#: One part, or a list with one for each latent function. Either may be frozen whole.
+OneOrEach: TypeAlias = Part | NonTrainable | Sequence[Part | NonTrainable]
 
 
-class Prior(eqx.Module):
+@final
+class Prior(Module):
     """A Gaussian-process prior. Multiply it by a likelihood to get a model.
 
     Args:
         kernel: A kernel, or a list with one per latent function. A list of one is shared by all.
         mean_function: A mean function, or a list as for `kernel`. Zero by default.
         jitter: Added to the diagonal of `Kzz`, relative to the prior variance.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> prior = gp.gps.Prior(gp.kernels.Matern52(), gp.mean_functions.Constant())
+        >>> model = prior * gp.likelihoods.HeteroscedasticGaussian()
+        >>> len(model.prior.kernels)
+        2
     """
 
-    kernel: Any
-    mean_function: Any
+    kernel: AbstractKernel | tuple[AbstractKernel, ...]
+    mean_function: AbstractMeanFunction | tuple[AbstractMeanFunction, ...]
     jitter: float = eqx.field(static=True)
 
-    def __init__(self, kernel: Any, mean_function: Any = None, jitter: Any = 1e-6):
+    def __init__(
+        self,
+        kernel: OneOrEach[AbstractKernel],
+        mean_function: OneOrEach[AbstractMeanFunction] | None = None,
+        jitter: ArrayLike = 1e-6,
+    ):
         require_x64()
         mean_function = Zero() if mean_function is None else mean_function
         self.kernel = _one_or_tuple("kernel", kernel, AbstractKernel)
         self.mean_function = _one_or_tuple("mean_function", mean_function, AbstractMeanFunction)
-        self.jitter = float(jitter)
+        self.jitter = float(as_float("jitter", jitter))
         require("jitter", self.jitter, 0 <= self.jitter < np.inf, "finite and non-negative")
 
-    def __mul__(self, likelihood: Any) -> "JointModel":
+    def __mul__(self, likelihood: AbstractLikelihood | NonTrainable) -> "JointModel":
         return JointModel(self, likelihood)
 
     __rmul__ = __mul__
 
     @property
-    def kernels(self) -> tuple:
+    def kernels(self) -> tuple[AbstractKernel, ...]:
+        """The kernels: one that all the latent functions share, or one for each."""
         return _as_tuple(self.kernel)
 
     @property
-    def mean_functions(self) -> tuple:
+    def mean_functions(self) -> tuple[AbstractMeanFunction, ...]:
+        """The mean functions, as for `kernels`."""
         return _as_tuple(self.mean_function)
 
     def gram(self, X: Float[Array, "N D"]) -> Float[Array, "K N N"]:
+        """Each kernel's covariance of the rows of `X` with themselves."""
         return jnp.stack([kernel.gram(X).as_matrix() for kernel in self.kernels])
 
     def jittered_gram(self, Z: Float[Array, "M D"]) -> Float[Array, "K M M"]:
-        return self.gram(Z) + self.jitter * self.typical_variance(Z)[..., None] * jnp.eye(len(Z))
+        """`gram` at the inducing inputs `Z`, with the jitter on its diagonal."""
+        jitter = self.jitter * self.typical_variance(Z)[..., None]
+        return self.gram(Z) + jitter * jnp.eye(len(Z))[None]
 
     def cross(self, Z: Float[Array, "M D"], X: Float[Array, "N D"]) -> Float[Array, "K M N"]:
+        """Each kernel's covariance of the rows of `Z` with those of `X`."""
         return jnp.stack([kernel.cross_covariance(Z, X) for kernel in self.kernels])
 
     def variance(self, X: Float[Array, "N D"]) -> Float[Array, "K N"]:
+        """Each kernel's variance at the rows of `X`."""
         return jnp.stack([kernel.diagonal(X) for kernel in self.kernels])
 
     def typical_variance(self, Z: Float[Array, "M D"]) -> Float[Array, "K 1"]:
@@ -67,34 +97,39 @@ class Prior(eqx.Module):
         return self.variance(Z).mean(-1, keepdims=True)
 
     def mean(self, X: Float[Array, "N D"]) -> Float[Array, "_ N"]:
+        """The mean at the rows of `X`: one row in all, or one for each latent function."""
         each = [mean(X).T for mean in self.mean_functions]
         # A copy of a mean that has a value for every latent function gives only its own.
         return each[0] if len(each) == 1 else jnp.stack([m[i % len(m)] for i, m in enumerate(each)])
 
 
-class JointModel(eqx.Module):
+@final
+class JointModel(Module):
     """`prior * likelihood`.
 
     Unless the likelihood's latent functions share a kernel, each gets its own copy of a single
     kernel or mean function, and `prior.kernel` becomes a tuple.
+
+    Args:
+        prior: The prior on the latent functions.
+        likelihood: How an observation depends on them.
     """
 
     prior: Prior
-    likelihood: Any
+    likelihood: AbstractLikelihood
 
-    def __init__(self, prior: Prior, likelihood: Any):
+    def __init__(self, prior: Prior | NonTrainable, likelihood: AbstractLikelihood | NonTrainable):
+        prior, likelihood = freeze_inside(prior), freeze_inside(likelihood)
         if not isinstance(likelihood, AbstractLikelihood):
             raise TypeError(
                 "A prior must be multiplied by a likelihood instance, such as "
                 f"dualgp.likelihoods.Gaussian(), but got {likelihood!r}."
             )
         count = likelihood.num_latents
-        parts = {"kernel": prior.kernel, "mean_function": prior.mean_function}
+        parts: dict[str, PyTree] = {"kernel": prior.kernel, "mean_function": prior.mean_function}
         for name, part in parts.items():
             if not isinstance(part, tuple):
-                parts[name] = (
-                    (part,) * count if count > 1 and not likelihood.shares_kernel else part
-                )
+                parts[name] = part if count == 1 or likelihood.shares_kernel else (part,) * count
             elif len(part) not in (1, count):
                 raise ValueError(
                     f"{name} lists {len(part)} entries, but {type(likelihood).__name__} has "
@@ -103,13 +138,10 @@ class JointModel(eqx.Module):
         self.prior = Prior(**parts, jitter=prior.jitter)
         self.likelihood = likelihood
 
-    def check_columns(self, num_columns: int) -> None:
+    def check_columns(self, num_columns: Integer) -> None:
         """Raise unless the kernels and mean functions suit inputs with `num_columns` columns."""
         for part in self.prior.kernels + self.prior.mean_functions:
-            for module in jax.tree.leaves(
-                part, is_leaf=lambda node: hasattr(node, "check_columns")
-            ):
-                module.check_columns(num_columns)
+            part.check_columns(num_columns)
         row, count = jax.ShapeDtypeStruct((1, num_columns), float), self.likelihood.num_latents
         for mean in self.prior.mean_functions:
             if (width := eqx.filter_eval_shape(mean, row).shape[1]) not in (1, count):
@@ -118,7 +150,8 @@ class JointModel(eqx.Module):
                     "function(s). Give it one value, or one for each."
                 )
 
-    def check_offset(self, offset: Any) -> None:
+    def check_offset(self, offset: AnyArray | None) -> None:
+        """Raise unless `offset` is None or has a column for each latent function."""
         if offset is not None and offset.shape[1] != self.likelihood.num_latents:
             raise ValueError(
                 f"offset has {offset.shape[1]} column(s), but the model has "
@@ -126,20 +159,21 @@ class JointModel(eqx.Module):
             )
 
     def check_observations(self, data: Dataset) -> None:
+        """Raise unless the likelihood could have produced `data`."""
         self.check_offset(data.offset)
         for block in blocks(data.y):
             self.likelihood.check_targets(block.astype(np.float64, copy=False))
 
 
-def _as_tuple(part: Any) -> tuple:
-    return part if isinstance(part, tuple) else (part,)
+def _as_tuple(value: PyTree) -> tuple:
+    value = freeze_inside(value)
+    return tuple(map(freeze_inside, value if isinstance(value, list | tuple) else [value]))
 
 
-def _one_or_tuple(name: str, value: Any, kind: type) -> Any:
-    value = tuple(value) if isinstance(value, list) else value
-    parts = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, kind))
+def _one_or_tuple(name: str, value: object, kind: type) -> PyTree:
+    parts = _as_tuple(value)
     if not parts or not all(isinstance(part, kind) for part in parts):
         raise TypeError(
             f"{name} must be an instance of {kind.__name__}, or a list of them, but got {value!r}."
         )
-    return value
+    return parts if isinstance(freeze_inside(value), list | tuple) else parts[0]

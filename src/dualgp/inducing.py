@@ -5,18 +5,22 @@ missing values their cost does not grow with the data. They return NumPy arrays.
 """
 
 import collections
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
+import paramax
 from jaxtyping import Float, Int
 
-from dualgp._numerics.arrays import ArrayLike, as_columns, as_inputs, require_count
+from dualgp._data.tables import finite_table
+from dualgp._numerics.arrays import Integer, Key, as_columns, as_inputs, require_count
 from dualgp._numerics.blas import one_blas_thread
+from dualgp.kernels import AbstractKernel
+from dualgp.parameters import ParameterLike, freeze_inside
 
 __all__ = ["greedy_variance", "kmeans"]
 
-Rows: TypeAlias = Float[np.ndarray, "_ _"]
+Matrix: TypeAlias = Float[np.ndarray, "_ _"]
 
 _SAMPLE_ENTRIES = 2**23  # The most numbers (64 MB) in a sample of rows.
 _BLOCK_ENTRIES = 2**17  # Blocks of this many numbers stay in cache.
@@ -24,11 +28,23 @@ _LLOYD_ITERATIONS = 12
 _SHORTLIST_ROWS = 512
 
 
-def kmeans(X: ArrayLike, num_inducing: Any, *, key: Any = None) -> Rows:
+@np.errstate(under="ignore")
+def kmeans(X: ParameterLike, num_inducing: Integer, *, key: Key | Integer | None = None) -> Matrix:
     """Distinct k-means centres of `X`, found on standardised columns and returned in X's units.
 
-    If `X` has no more than `num_inducing` distinct rows, those are returned. `key` is a JAX key
-    or an integer; without one, every call gives the same result.
+    If `X` has no more than `num_inducing` distinct rows, those are returned.
+
+    Args:
+        X: Inputs, `(rows, columns)`. A vector is one column.
+        num_inducing: How many centres to find.
+        key: A JAX key or an integer. Without one, every call gives the same result.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> sorted(gp.inducing.kmeans([0.0, 1.0, 10.0, 11.0], 2).round(1).tolist())
+        [[0.5], [10.5]]
     """
     count, rng = require_count("num_inducing", num_inducing), _generator(key)
     rows, weights = _sample_rows(X, count, min(160 * count, 2**15), rng)
@@ -49,15 +65,36 @@ def kmeans(X: ArrayLike, num_inducing: Any, *, key: Any = None) -> Rows:
     return _from_bytes(distinct)[:count]
 
 
-def greedy_variance(X: ArrayLike, num_inducing: Any, kernel: Any, *, key: Any = None) -> Rows:
+@np.errstate(under="ignore")
+def greedy_variance(
+    X: ParameterLike,
+    num_inducing: Integer,
+    kernel: AbstractKernel | paramax.NonTrainable,
+    *,
+    key: Key | Integer | None = None,
+) -> Matrix:
     """Distinct rows of `X`, each the least explained by those before it (Burt et al. 2020).
 
     This is a pivoted Cholesky factorisation of the Gram matrix, and the rows come in pivot order.
     With over 512 distinct rows, pivots are taken in rounds from a shortlist that favours high
-    remaining variance. Few distinct rows and `key` are treated as in `kmeans`.
+    remaining variance. Few distinct rows are treated as in `kmeans`.
+
+    Args:
+        X: Inputs, `(rows, columns)`. A vector is one column.
+        num_inducing: How many rows to pick.
+        kernel: The kernel whose variance is to be explained.
+        key: A JAX key or an integer. Without one, every call gives the same result.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> gp.inducing.greedy_variance([1.0, 3.0, 2.0], 1, gp.kernels.Linear())
+        array([[3.]])
     """
     count, rng = require_count("num_inducing", num_inducing), _generator(key)
     rows, _ = _sample_rows(X, count, min(2**24 // count, 2**15), rng)
+    kernel = freeze_inside(kernel)
     kernel.check_columns(rows.shape[1])
     if len(rows) <= count:
         return rows
@@ -66,7 +103,7 @@ def greedy_variance(X: ArrayLike, num_inducing: Any, kernel: Any, *, key: Any = 
 
 
 def _greedy_pivots(
-    rows: Rows, count: int, kernel: Any, rng: np.random.Generator
+    rows: Matrix, count: int, kernel: AbstractKernel, rng: np.random.Generator
 ) -> Int[np.ndarray, " count"]:
     inputs = as_inputs("X", rows)
     variance = np.array(kernel.diagonal(inputs))
@@ -94,8 +131,8 @@ def _greedy_pivots(
 
 
 def _pivoted_cholesky(
-    matrix: Rows, count: int, nugget: float, excluded: np.ndarray
-) -> tuple[Int[np.ndarray, " count"], Rows]:
+    matrix: Matrix, count: int, nugget: float, excluded: np.ndarray
+) -> tuple[Int[np.ndarray, " count"], Matrix]:
     """The first pivots of `matrix + nugget I`, and the lower Cholesky factor of their block."""
     remaining = np.where(excluded, -np.inf, matrix.diagonal())
     pivots, factor = np.empty(count, int), np.empty((count, len(matrix)))
@@ -109,7 +146,7 @@ def _pivoted_cholesky(
 
 
 def _seeds(
-    points: Rows, weights: np.ndarray, count: int, rng: np.random.Generator
+    points: Matrix, weights: np.ndarray, count: int, rng: np.random.Generator
 ) -> Int[np.ndarray, " count"]:
     """Greedy k-means++ (Arthur and Vassilvitskii 2007), in batches that grow with the count."""
     norms = np.einsum("ij,ij->i", points, points)
@@ -133,7 +170,7 @@ def _seeds(
     return seeds
 
 
-def _lloyd(points: Rows, weights: np.ndarray, centres: Rows) -> Rows:
+def _lloyd(points: Matrix, weights: np.ndarray, centres: Matrix) -> Matrix:
     """Move each centre to the mean of its points; one that has none stays where it is."""
     padded = np.hstack([points, np.ones((len(points), 1))])
     blocks = np.array_split(padded, 1 + len(points) // max(256, _BLOCK_ENTRIES // len(centres)))
@@ -150,13 +187,14 @@ def _lloyd(points: Rows, weights: np.ndarray, centres: Rows) -> Rows:
 
 
 def _sample_rows(
-    X: ArrayLike, count: int, size: int, rng: np.random.Generator
-) -> tuple[Rows, Float[np.ndarray, " _"]]:
+    X: ParameterLike, count: int, size: int, rng: np.random.Generator
+) -> tuple[Matrix, Float[np.ndarray, " _"]]:
     """About `size` random distinct rows, and how often each was met.
 
     While distinct rows are scarce the search goes on, if need be to the end of `X`.
     """
-    table = _finite_table(X)
+    X = paramax.unwrap(X) if isinstance(X, paramax.AbstractUnwrappable) else X
+    table = np.asarray(finite_table("X", X))
     size = max(4 * count, min(max(size, 4096), _SAMPLE_ENTRIES // table[0].size))
     order = rng.permutation(len(table))
     counts: collections.Counter[bytes] = collections.Counter()
@@ -168,34 +206,17 @@ def _sample_rows(
     return _from_bytes(counts), np.fromiter(counts.values(), float)
 
 
-def _finite_table(X: ArrayLike) -> np.ndarray:
-    """`X`, checked in blocks, so that a memory map of any dtype is never copied whole."""
-    table = X if isinstance(X, np.ndarray) and X.ndim in (1, 2) else as_columns("X", X)
-    if len(table) == 0:
-        raise ValueError("X has no rows. Pass the training inputs, one row per point.")
-    step = 1 + _BLOCK_ENTRIES // as_columns("X", table[:1]).size
-    for start in range(0, len(table), step):
-        finite = np.isfinite(block := as_columns("X", table[start : start + step]))
-        if not finite.all():
-            row, column = np.argwhere(~finite)[0]
-            raise ValueError(
-                f"X must be finite, but found {block[row, column]} in row {start + row}, "
-                f"column {column}. Drop or fill those rows."
-            )
-    return table
-
-
-def _row_bytes(rows: Rows) -> list:
+def _row_bytes(rows: Matrix) -> list[bytes]:
     rows = np.ascontiguousarray(rows + 0.0)  # Adding zero turns -0.0 into 0.0.
     return rows.view(f"V{rows[0].nbytes}").ravel().tolist()
 
 
-def _from_bytes(rows: dict) -> Rows:
+def _from_bytes(rows: dict) -> Matrix:
     return np.frombuffer(bytearray().join(rows)).reshape(len(rows), -1)
 
 
-def _generator(key: Any) -> np.random.Generator:
-    if isinstance(key, jax.Array):
+def _generator(key: Key | Integer | None) -> np.random.Generator:
+    if isinstance(key, jax.Array | np.ndarray):
         return np.random.default_rng(np.asarray(jax.random.key_data(key)))
     return np.random.default_rng(
         0 if key is None else require_count("key, unless it is a JAX key,", key, minimum=0)

@@ -1,7 +1,7 @@
 """Prior means. `mean(X)` has one column, or one for each latent function."""
 
 import abc
-from typing import Any
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,24 +10,50 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp._numerics.arrays import ArrayLike, as_inputs, require_count
+from dualgp._numerics.arrays import ArrayLike, Integer, as_inputs, require_count
+from dualgp._numerics.modules import Module
 from dualgp.parameters import Learnable, Real, learnable
 
 __all__ = ["AbstractMeanFunction", "Constant", "Linear", "Zero"]
 
 
-class AbstractMeanFunction(eqx.Module):
-    """A prior mean. A subclass needs only `at_row`."""
+class AbstractMeanFunction(Module):
+    """A prior mean. A subclass needs only `at_row`.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> class Square(gp.mean_functions.AbstractMeanFunction):
+        ...     def at_row(self, x):
+        ...         return x @ x
+        >>> print(Square()([[1.0, 2.0]]))
+        [[5.]]
+    """
 
     @abc.abstractmethod
     def at_row(self, x: Float[Array, " D"]) -> Float[Array, "..."]:
-        """The mean at one row: a scalar, or one value per latent. `self` arrives unwrapped."""
+        """The mean at one row: a scalar, or one value per latent. `self` arrives unwrapped.
 
+        Args:
+            x: One row of the inputs.
+        """
+
+    @final
     def __call__(self, X: ArrayLike) -> Float[Array, "N L"]:
+        """The mean at each row, as `(rows, 1)` or `(rows, latents)`.
+
+        Args:
+            X: Inputs, `(rows, columns)`. A vector is one column.
+        """
         return _evaluate(self, as_inputs("X", X))
 
-    def check_columns(self, num_columns: Any) -> None:
-        """Raise unless the mean can read inputs with this many columns. Nothing is computed."""
+    def check_columns(self, num_columns: Integer) -> None:
+        """Raise unless the mean can read inputs with this many columns. Nothing is computed.
+
+        Args:
+            num_columns: The number of columns in the inputs.
+        """
         row = jax.ShapeDtypeStruct((1, require_count("num_columns", num_columns)), jnp.float64)
         eqx.filter_eval_shape(_evaluate, self, row)
 
@@ -44,6 +70,7 @@ def _evaluate(mean: AbstractMeanFunction, X: Float[Array, "N D"]) -> Float[Array
     return values.astype(jnp.float64)
 
 
+@final
 class Zero(AbstractMeanFunction):
     """Zero everywhere, with nothing to train."""
 
@@ -51,8 +78,13 @@ class Zero(AbstractMeanFunction):
         return jnp.zeros(())
 
 
+@final
 class Constant(AbstractMeanFunction):
-    """A trainable level: one number, or one per latent function."""
+    """A trainable level: one number, or one per latent function.
+
+    Args:
+        constant: The starting level.
+    """
 
     constant: Learnable = learnable(Real, "constant", default=0.0)
 
@@ -64,11 +96,21 @@ def _weights(value: ArrayLike | None, *, name: str) -> Real:
     return Real(0.0 if value is None else value, name=name)
 
 
+@final
 class Linear(AbstractMeanFunction):
     """`x @ weights + bias`.
 
-    `weights` has shape `(columns,)` or `(columns, latents)`, and `bias` is one number or one per
-    latent. Inputs with one column may take a single number, which by default starts at zero.
+    Args:
+        weights: `(columns,)` or `(columns, latents)`. Inputs with one column may take a single
+            number, which by default starts at zero.
+        bias: One number, or one per latent function.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> print(gp.mean_functions.Linear([1.0, 2.0], bias=0.5)([[3.0, 4.0]]))
+        [[11.5]]
     """
 
     weights: Learnable = learnable(_weights, "weights", default=None)

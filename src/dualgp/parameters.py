@@ -4,16 +4,17 @@ import abc
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, final, runtime_checkable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._numerics.arrays import (
+    AnyArray,
     ArrayLike,
     as_float,
     is_traced,
@@ -22,25 +23,46 @@ from dualgp._numerics.arrays import (
     require_finite,
     to_device,
 )
-
-#: A field that takes a number, an array or a wrapper, and is a plain array once unwrapped.
-Learnable: TypeAlias = Any
+from dualgp._numerics.modules import Module
 
 Tree = TypeVar("Tree")
+#: A number or an array, or a wrapper that holds one, such as `PositiveReal`.
+ParameterLike: TypeAlias = ArrayLike | paramax.AbstractUnwrappable
+
+if TYPE_CHECKING:
+
+    class Learnable:
+        """A field that is given as a `ParameterLike`, and that methods see as a plain array."""
+
+        def __get__(self, instance: object, owner: type) -> Array: ...
+        def __set__(self, instance: object, value: ParameterLike | None) -> None: ...
+else:
+    Learnable = ParameterLike
 
 
-class AbstractParameter(paramax.AbstractUnwrappable):
+@runtime_checkable
+class SupportsLogProb(Protocol):
+    """A prior on a parameter: any hashable object with this method."""
+
+    def log_prob(self, value: Array) -> ArrayLike: ...
+
+
+_Prior: TypeAlias = SupportsLogProb | None
+
+
+class AbstractParameter(Module, paramax.AbstractUnwrappable):
     """An unconstrained array `raw`, which optimisers move, and its map to a valid value.
 
     A `prior` is any hashable object with `log_prob(value)`, such as those of `dualgp.priors`.
     It is a density on the constrained value.
     """
 
-    raw: eqx.AbstractVar[Any]
-    prior: eqx.AbstractVar[Any]
+    raw: Array
+    prior: _Prior = eqx.field(static=True)
 
     @abc.abstractmethod
-    def unwrap(self) -> Float[Array, "..."]: ...
+    def unwrap(self) -> Float[Array, "..."]:
+        """The constrained value."""
 
     def __repr__(self) -> str:
         if is_traced(self) or not all(map(eqx.is_array, jax.tree.leaves(self) or [None])):
@@ -56,13 +78,17 @@ class AbstractParameter(paramax.AbstractUnwrappable):
             )
 
 
+@final
 class Real(AbstractParameter):
-    """A parameter with no constraint."""
+    """A parameter with no constraint.
 
-    raw: Any
-    prior: Any = eqx.field(static=True)
+    Args:
+        value: A finite number or array.
+        prior: A density on the value, such as one of `dualgp.priors`.
+        name: What error messages call the value.
+    """
 
-    def __init__(self, value: ArrayLike, prior: Any = None, *, name: str = "value"):
+    def __init__(self, value: ArrayLike, prior: _Prior = None, *, name: str = "value"):
         self.raw = to_device(_finite(name, value))
         self.prior = prior
 
@@ -70,13 +96,26 @@ class Real(AbstractParameter):
         return self.raw
 
 
+@final
 class PositiveReal(AbstractParameter):
-    """A parameter above zero, through softplus."""
+    """A parameter above zero, through softplus.
 
-    raw: Any
-    prior: Any = eqx.field(static=True)
+    Args:
+        value: A positive number or array.
+        prior: A density on the value, such as one of `dualgp.priors`.
+        name: What error messages call the value.
 
-    def __init__(self, value: ArrayLike, prior: Any = None, *, name: str = "value"):
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> lengthscale = gp.parameters.PositiveReal(2.0, prior=gp.priors.LogNormal(0.0, 1.0))
+        >>> kernel = gp.kernels.RBF(lengthscale)
+        >>> print(f"{kernel.lengthscale.unwrap():.1f}")
+        2.0
+    """
+
+    def __init__(self, value: ArrayLike, prior: _Prior = None, *, name: str = "value"):
         value = _finite(name, value)
         require(name, value, value > 0, "positive")
         self.raw = to_device(inverse_softplus(value))
@@ -86,18 +125,25 @@ class PositiveReal(AbstractParameter):
         return jax.nn.softplus(self.raw)
 
 
+@final
 class SigmoidBounded(AbstractParameter):
-    """A parameter strictly between `low` and `high`, through the logistic function."""
+    """A parameter strictly between `low` and `high`, through the logistic function.
 
-    raw: Any
+    Args:
+        value: A number or array between the bounds.
+        low: The lower bound.
+        high: The upper bound.
+        prior: A density on the value, such as one of `dualgp.priors`.
+    """
+
     low: float = eqx.field(static=True)
     high: float = eqx.field(static=True)
-    prior: Any = eqx.field(static=True)
 
-    def __init__(self, value: ArrayLike, low: Any = 0.0, high: Any = 1.0, prior: Any = None):
-        value = _finite("value", value)
+    def __init__(
+        self, value: ArrayLike, low: ArrayLike = 0.0, high: ArrayLike = 1.0, prior: _Prior = None
+    ):
+        value, (low, high) = _finite("value", value), _finite("low and high", [low, high])
         self.low, self.high, self.prior = float(low), float(high), prior
-        require_finite("low and high", np.array([self.low, self.high]))
         require("value", value, (low < value) & (value < high), f"between {low} and {high}")
         self.raw = to_device(numpy_for(value).log((value - low) / (high - value)))
 
@@ -105,13 +151,17 @@ class SigmoidBounded(AbstractParameter):
         return self.low + (self.high - self.low) * jax.nn.sigmoid(self.raw)
 
 
+@final
 class LowerTriangular(AbstractParameter):
-    """A lower-triangular matrix, or a stack of them."""
+    """A lower-triangular matrix, or a stack of them.
 
-    raw: Any
-    prior: Any = eqx.field(static=True)
+    Args:
+        value: An array whose last two axes are zero above the diagonal.
+        prior: A density on the value, such as one of `dualgp.priors`.
+        name: What error messages call the value.
+    """
 
-    def __init__(self, value: ArrayLike, prior: Any = None, *, name: str = "value"):
+    def __init__(self, value: ArrayLike, prior: _Prior = None, *, name: str = "value"):
         value = _finite(name, value)
         is_lower = numpy_for(value).triu(value, 1) == 0
         require(name, value, is_lower, "lower triangular", "Pass a Cholesky factor.")
@@ -122,34 +172,62 @@ class LowerTriangular(AbstractParameter):
         return jnp.tril(self.raw)
 
 
-def inverse_softplus(value: Any) -> Any:
+def inverse_softplus(value: AnyArray | float) -> AnyArray | np.floating:
     numpy = numpy_for(value)
     return value + numpy.log(-numpy.expm1(-value))
 
 
-def _finite(name: str, value: ArrayLike) -> Any:
+def _finite(name: str, value: ArrayLike) -> AnyArray:
     array = as_float(name, value)
     require_finite(name, array)
     return array
 
 
-def is_wrapper(node: Any) -> bool:
+def is_wrapper(node: object) -> bool:
     return isinstance(node, paramax.AbstractUnwrappable)
 
 
-def is_free(node: Any, kind: type[AbstractParameter] = PositiveReal) -> bool:
+def is_free(node: object, kind: type[AbstractParameter] = PositiveReal) -> bool:
     """Whether `node` is a parameter of this `kind` that is not frozen and has no prior."""
     return isinstance(node, kind) and eqx.is_array(node.raw) and node.prior is None
 
 
-def learnable(kind: Callable[..., AbstractParameter], name: str, **field_options: Any) -> Any:
-    """A module field that wraps plain values in `kind` and keeps a user's own wrapper."""
+def parameter_shape(parameter: ParameterLike) -> tuple[int, ...]:
+    return jax.eval_shape(lambda: paramax.unwrap(parameter)).shape
 
-    def wrap(value: Any) -> Any:
-        if not is_wrapper(value):
-            return kind(value, name=name)
-        if type(value) is not kind:
+
+def learnable(
+    kind: Callable[..., AbstractParameter], name: str, *, scalar: bool = False, **field_options: Any
+) -> Any:
+    """A module field that wraps plain values in `kind` and keeps a user's own wrapper.
+
+    Args:
+        kind: The constraint, such as `PositiveReal`.
+        name: What error messages call the value.
+        scalar: Whether to refuse anything but one number.
+        **field_options: Passed to `equinox.field`, such as `default`.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> from dualgp.parameters import Learnable, PositiveReal, learnable
+        >>> class Wave(gp.mean_functions.AbstractMeanFunction):
+        ...     height: Learnable = learnable(PositiveReal, "height", default=1.0)
+        ...
+        ...     def at_row(self, x):
+        ...         return self.height * jax.numpy.sin(x[0])
+        >>> Wave(2.0).height
+        PositiveReal(2.0)
+    """
+
+    def wrap(value: ParameterLike | None) -> paramax.AbstractUnwrappable:
+        if not isinstance(value, paramax.AbstractUnwrappable):
+            value = kind(value, name=name)
+        elif type(value) is not kind:
             kind(paramax.unwrap(value), name=name)  # Its value must still be valid here.
+        if scalar and (shape := parameter_shape(value)):
+            raise ValueError(f"{name} must be one number, but has shape {shape}.")
         return value
 
     return eqx.field(converter=wrap, metadata={"wrap": wrap}, **field_options)
@@ -158,7 +236,7 @@ def learnable(kind: Callable[..., AbstractParameter], name: str, **field_options
 def rewrap(tree: Tree) -> Tree:
     """Restore the constraint of each `learnable` field that holds a bare array."""
 
-    def visit(node: Any) -> Any:
+    def visit(node: PyTree) -> PyTree:
         if is_wrapper(node) or not isinstance(node, eqx.Module):
             return node
         for field in dataclasses.fields(node):
@@ -168,21 +246,38 @@ def rewrap(tree: Tree) -> Tree:
                 node = eqx.tree_at(operator.attrgetter(field.name), node, wrapped)
         return jax.tree.map(visit, node, is_leaf=lambda n: n is not node and is_module(n))
 
-    def is_module(node: Any) -> bool:
+    def is_module(node: object) -> bool:
         return isinstance(node, eqx.Module)
 
     return jax.tree.map(visit, tree, is_leaf=is_module)
 
 
-def freeze(tree: Tree, where: Callable[[Tree], Any]) -> Tree:
+def freeze(tree: Tree, where: Callable[[Tree], PyTree]) -> Tree:
     """Hold a part of a model fixed: `freeze(q, lambda q: q.inducing_inputs)`.
 
-    `where` may return one node or a tuple of nodes, each a parameter or a whole module.
+    Args:
+        tree: A model, a variational family, or any part of one. It is not changed.
+        where: Picks one node or a tuple of nodes, each a parameter or a whole module.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> kernel = gp.freeze(gp.kernels.RBF(), lambda kernel: kernel.variance)
+        >>> kernel.variance.raw
+        NonTrainable(tree=f64[])
     """
     return eqx.tree_at(where, tree, replace_fn=paramax.non_trainable)
 
 
-def trainable_mask(tree: Any) -> Any:
+def freeze_inside(part: Tree | paramax.NonTrainable) -> Tree:
+    """Turn `NonTrainable(module)` into the module with its arrays frozen, which has its methods."""
+    if isinstance(part, paramax.NonTrainable):
+        return paramax.non_trainable(freeze_inside(part.tree))
+    return part
+
+
+def trainable_mask(tree: PyTree) -> PyTree:
     """A prefix of `tree` that is true at the arrays an optimiser may move.
 
     `paramax.non_trainable` only stops gradients, and weight decay moves a value without one.
@@ -192,10 +287,14 @@ def trainable_mask(tree: Any) -> Any:
     )
 
 
-def log_prior(tree: Any) -> Float[Array, ""]:
-    """The summed log density of the priors in a wrapped model."""
+def log_prior(tree: PyTree) -> Float[Array, ""]:
+    """The summed log density of the priors in a wrapped model.
+
+    Args:
+        tree: A model or any part of one, with its parameters still wrapped.
+    """
     total = jnp.zeros(())
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, AbstractParameter)):
         if isinstance(node, AbstractParameter) and node.prior is not None:
-            total += jnp.sum(node.prior.log_prob(paramax.unwrap(node)))
+            total += jnp.asarray(node.prior.log_prob(paramax.unwrap(node))).sum()
     return total

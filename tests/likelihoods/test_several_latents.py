@@ -171,3 +171,47 @@ def test_heteroscedastic_predictions_match_quadrature(y, variance):
     assert average(lambda s: stats.norm.cdf(lower[0], 0.2, s)) == pytest.approx(0.025, abs=1e-7)
     assert average(lambda s: stats.norm.cdf(upper[0], 0.2, s)) == pytest.approx(0.975, abs=1e-7)
     assert np.mean((lower <= draws) & (draws <= upper)) == pytest.approx(0.95, abs=0.01)
+
+
+class Ridges(lk.AbstractLikelihood):
+    """The second column of y picks a density that is far sharper than the marginals."""
+
+    num_latents = num_target_columns = 2
+
+    def log_density(self, y, f):
+        count = y[0] * f[0] - jnp.exp(f[0]) - jax.scipy.special.gammaln(y[0] + 1)
+        product = jax.scipy.stats.norm.logpdf(-y[0], f[0] * f[1], 0.05)
+        either = jax.nn.logsumexp(jax.scipy.stats.norm.logpdf(y[0], f, 0.01))
+        return jnp.array([count + jax.nn.log_sigmoid(-f[1]), product, either])[y[1].astype(int)]
+
+
+def test_a_sharp_density_of_two_latents_is_integrated_along_curved_and_crossing_ridges():
+    level, normal = np.log(200) + 0.05, stats.norm.pdf
+    # Each is one integral once the other latent is integrated out by hand.
+    z = np.linspace(-9, 9, 20_001)
+    inflated = np.trapezoid(stats.poisson.pmf(200, np.exp(level + z)) * normal(z), z) / 2
+    product = np.trapezoid(normal(-1, 0, np.hypot(z, 0.05)) * normal(z), z)
+    either = normal(0, [2, -1], np.hypot(1, 0.01)).sum()
+    latent = Marginals(jnp.array([[level, 0], [0, 0], [2, -1]]), jnp.ones((3, 2)))
+    found = jax.jit(lambda latent: Ridges()(latent).log_prob([[200, 0], [1, 1], [0, 2]]))(latent)
+    np.testing.assert_allclose(found, np.log([inflated, product, either]), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_sharp_density_of_more_latents_matches_the_gaussian_closed_form(size):
+    weights = np.random.default_rng(0).normal(size=(2, size))
+
+    class Mixed(lk.AbstractLikelihood):
+        num_latents, num_target_columns = size, 2
+
+        def log_density(self, y, f):
+            return jax.scipy.stats.norm.logpdf(y, weights @ f, 0.02).sum()
+
+    mean, variance, y = np.linspace(-1, 1, size), np.linspace(0.3, 2, size), np.array([[3.0, -4.0]])
+    true = stats.multivariate_normal(
+        weights @ mean, weights * variance @ weights.T + 0.02**2 * np.eye(2)
+    )
+    found = jax.jit(lambda latent: Mixed()(latent).log_prob(y))(
+        Marginals(*jax.device_put((mean[None], variance[None])))
+    )
+    np.testing.assert_allclose(found, true.logpdf(y), atol=1e-5)

@@ -1,50 +1,110 @@
 """The kernel interface, and the algebra of sums, products and constants."""
 
 import abc
+import dataclasses
 import functools
+import inspect
 import operator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import ClassVar, TypeAlias, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp._numerics.arrays import ArrayLike, as_float, as_inputs, require_count
-from dualgp.kernels.columns import active_columns, as_active_dims, require_scalar
-from dualgp.kernels.features import RandomFeatures, draw_signs
-from dualgp.parameters import Learnable, PositiveReal, learnable
+from dualgp._numerics.arrays import (
+    AnyArray,
+    ArrayLike,
+    Integer,
+    Key,
+    as_float,
+    as_inputs,
+    require_count,
+)
+from dualgp._numerics.modules import Module
+from dualgp.kernels.columns import Dims, active_columns, as_active_dims
+from dualgp.kernels.features import Draws, RandomFeatures, draw_signs
+from dualgp.parameters import Learnable, ParameterLike, PositiveReal, freeze_inside, learnable
+
+#: What a kernel can be added to or multiplied by. A number stands for a `Constant`.
+Operand: TypeAlias = "AbstractKernel | ParameterLike"
 
 
-class GramMatrix(eqx.Module):
-    """The covariance of a set of inputs with itself."""
+@final
+class GramMatrix(Module):
+    """The covariance of a set of inputs with itself.
+
+    Args:
+        matrix: The dense covariance.
+    """
 
     matrix: Float[Array, "N N"]
 
     def as_matrix(self) -> Float[Array, "N N"]:
+        """The covariance as a dense array."""
         return self.matrix
 
 
-class AbstractKernel(eqx.Module):
+class AbstractKernel(Module):
     """A covariance function. A subclass needs only `__call__`, on two rows.
 
-    The methods with a leading underscore, and a subclass's `__call__`, run on the unwrapped
-    kernel and see only the columns in `active_dims`.
+    However it is reached, a subclass's `__call__` runs on the unwrapped kernel, and sees only the
+    columns in `active_dims`. So do the methods with a leading underscore. The other public methods
+    are final, because a sum or a product reads its parts without them.
+
+    Args:
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> class Brownian(gp.kernels.AbstractKernel):
+        ...     def __call__(self, x1, x2):
+        ...         return jax.numpy.minimum(x1, x2).prod()
+        >>> print(Brownian(active_dims=[1])([9.0, 2.0], [9.0, 3.0]))
+        2.0
     """
 
-    active_dims: Any = eqx.field(static=True, default=None, kw_only=True, converter=as_active_dims)
+    active_dims: Dims = eqx.field(static=True, default=None, kw_only=True, converter=as_active_dims)
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        call = inspect.getattr_static(cls, "__call__")
+        if not any(
+            hasattr(call, mark) for mark in ("__isabstractmethod__", "__final__", "_public")
+        ):
+            cls.__call__ = _made_public(call)  # type: ignore[method-assign]
 
     @abc.abstractmethod
-    def __call__(self, x1: Any, x2: Any) -> Float[Array, ""]:
-        """The covariance of two rows."""
+    def __call__(self, x1: ArrayLike, x2: ArrayLike) -> Float[Array, ""]:
+        """The covariance of two rows.
 
+        Args:
+            x1: One row.
+            x2: Another row.
+        """
+
+    @final
     def gram(self, X: ArrayLike) -> GramMatrix:
-        """The covariance of `X` with itself; `.as_matrix()` gives the array."""
+        """The covariance of `X` with itself; `.as_matrix()` gives the array.
+
+        Args:
+            X: Inputs, `(rows, columns)`. A vector is one column.
+        """
         return GramMatrix(_evaluate(self, "_gram", as_inputs("X", X)))
 
+    @final
     def cross_covariance(self, X1: ArrayLike, X2: ArrayLike) -> Float[Array, "M N"]:
-        """The covariance of each row of `X1` with each row of `X2`."""
+        """The covariance of each row of `X1` with each row of `X2`.
+
+        Args:
+            X1: Inputs, `(rows, columns)`. A vector is one column.
+            X2: Inputs with the same columns.
+        """
         X1, X2 = as_inputs("X1", X1), as_inputs("X2", X2)
         if X1.shape[1] != X2.shape[1]:
             raise ValueError(
@@ -53,37 +113,58 @@ class AbstractKernel(eqx.Module):
             )
         return _evaluate(self, "_cross", X1, X2)
 
+    @final
     def diagonal(self, X: ArrayLike) -> Float[Array, " N"]:
-        """The variance at each row of `X`."""
+        """The variance at each row of `X`.
+
+        Args:
+            X: Inputs, `(rows, columns)`. A vector is one column.
+        """
         return _evaluate(self, "_diagonal", as_inputs("X", X))
 
-    def check_columns(self, num_columns: Any) -> None:
-        """Raise unless the kernel can read inputs with this many columns. Nothing is computed."""
+    @final
+    def check_columns(self, num_columns: Integer) -> None:
+        """Raise unless the kernel can read inputs with this many columns. Nothing is computed.
+
+        Args:
+            num_columns: The number of columns in the inputs.
+        """
         num_columns = require_count("num_columns", num_columns)
         eqx.filter_eval_shape(lambda kernel: paramax.unwrap(kernel)._validate(num_columns), self)
 
-    def sample_features(self, key: Array, num_features: Any, num_columns: Any) -> RandomFeatures:
-        """A random map `φ` to `num_features` columns, with `E[φ(X) φ(X')ᵀ] = k(X, X')`."""
+    @final
+    def sample_features(
+        self, key: Key, num_features: Integer, num_columns: Integer
+    ) -> RandomFeatures:
+        """A random map `φ` to `num_features` columns, with `E[φ(X) φ(X')ᵀ] = k(X, X')`.
+
+        Args:
+            key: A JAX random key.
+            num_features: The number of features to draw.
+            num_columns: The number of columns in the inputs.
+        """
         num_features = require_count("num_features", num_features)
-        return _sample_features(self, key, num_features, require_count("num_columns", num_columns))
+        return _sample_features(
+            self, jnp.asarray(key), num_features, require_count("num_columns", num_columns)
+        )
 
-    def __add__(self, other: Any) -> "AbstractKernel":
-        return Sum((*Sum.parts_of(self), *Sum.parts_of(other)))
+    def __add__(self, other: Operand) -> "AbstractKernel":
+        return Sum._join(self, other)
 
-    def __radd__(self, other: Any) -> "AbstractKernel":
+    def __radd__(self, other: Operand) -> "AbstractKernel":
         starts_builtin_sum = isinstance(other, int) and other == 0
-        return self if starts_builtin_sum else Constant(other) + self
+        return self if starts_builtin_sum else Sum._join(other, self)
 
-    def __mul__(self, other: Any) -> "AbstractKernel":
-        return Product((*Product.parts_of(self), *Product.parts_of(other)))
+    def __mul__(self, other: Operand) -> "AbstractKernel":
+        return Product._join(self, other)
 
-    def __rmul__(self, other: Any) -> "AbstractKernel":
-        return Constant(other) * self
+    def __rmul__(self, other: Operand) -> "AbstractKernel":
+        return Product._join(other, self)
 
-    def _select(self, X: Float[Array, "N D"]) -> Float[Array, "N active"]:
+    def _select(self, X: Float[Array, "*N D"]) -> Float[Array, "*N active"]:
         if self.active_dims is None:
             return X
-        return jnp.take(X, jnp.array(active_columns(self, X.shape[1])), axis=1, mode="clip")
+        return jnp.take(X, jnp.array(active_columns(self, X.shape[-1])), axis=-1, mode="clip")
 
     def _width(self, num_columns: int) -> int:
         return len(active_columns(self, num_columns))
@@ -93,30 +174,62 @@ class AbstractKernel(eqx.Module):
 
     def _check(self, num_columns: int) -> None:
         row = jax.ShapeDtypeStruct((num_columns,), jnp.float64)
-        if shape := jax.eval_shape(lambda x: self(x, x), row).shape:
+        if shape := jax.eval_shape(lambda x: _on_all_columns(self)(x, x), row).shape:
             raise ValueError(
                 f"{type(self).__name__}.__call__ must return a scalar for two rows, but returned "
                 f"shape {shape} for rows of {num_columns} columns. Sum or multiply over columns."
             )
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
-        return jax.vmap(lambda x1: jax.vmap(lambda x2: self(x1, x2))(X2))(X1)
+        return jax.vmap(lambda x1: jax.vmap(lambda x2: _on_all_columns(self)(x1, x2))(X2))(X1)
 
     def _gram(self, X: Float[Array, "N D"]) -> Float[Array, "N N"]:
         return self._cross(X, X)
 
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
-        return jax.vmap(lambda x: self(x, x))(X)
+        return jax.vmap(lambda x: _on_all_columns(self)(x, x))(X)
 
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Any:
+    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         raise NotImplementedError(
             f"The kernel {type(self).__name__} cannot be sampled as a function: its values alone "
             "do not give the random features that are needed. Draw joint samples at fixed inputs "
             "with q(X).sample(key), or build the kernel from those in dualgp.kernels."
         )
 
-    def _features(self, draws: Any, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
+    def _features(self, draws: Draws, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
         raise NotImplementedError(f"{type(self).__name__} defines _draw but not _features.")
+
+
+def _as_row(name: str, value: ArrayLike) -> AnyArray:
+    row = as_float(name, value)
+    if row.ndim > 1:
+        raise ValueError(
+            f"{name} must be one row, but has shape {row.shape}. For matrices, use "
+            "kernel.cross_covariance(X1, X2)."
+        )
+    return row.reshape(-1)
+
+
+def _on_all_columns(kernel: AbstractKernel) -> AbstractKernel:
+    """An unwrapped copy of `kernel`, for inputs to which `active_dims` has been applied."""
+    kernel = paramax.unwrap(kernel)
+    object.__setattr__(kernel, "active_dims", None)
+    return kernel
+
+
+def _made_public(call: Callable) -> Callable:
+    """A user's `__call__`, which is written for plain arrays, as a method that anyone may call."""
+
+    @functools.wraps(call)
+    def public(
+        self: AbstractKernel, x1: ArrayLike, x2: ArrayLike, *more: object, **options: object
+    ) -> ArrayLike:
+        rows = (self._select(jnp.asarray(_as_row(*row))) for row in (("x1", x1), ("x2", x2)))
+        # The copy has no active_dims, so a call to `self` or `super()` does not select again.
+        return call.__get__(_on_all_columns(self))(*rows, *more, **options)
+
+    public._public = True  # type: ignore[attr-defined]
+    return public
 
 
 @eqx.filter_jit
@@ -139,74 +252,90 @@ def _sample_features(
 class AbstractMatrixKernel(AbstractKernel):
     """A kernel written on whole matrices, from which its value on two rows follows."""
 
-    def __call__(self, x1: ArrayLike, x2: ArrayLike) -> Float[Array, ""]:
-        rows = {name: as_float(name, x) for name, x in (("x1", x1), ("x2", x2))}
-        for name, row in rows.items():
-            if row.ndim > 1:
-                raise ValueError(
-                    f"{name} must be one row, but has shape {row.shape}. For matrices, use "
-                    "kernel.cross_covariance(X1, X2)."
-                )
-        return self.cross_covariance(*(row.reshape(1, -1) for row in rows.values())).reshape(())
+    #: The parameters that may have a value for each column. The others are single numbers.
+    _per_column: ClassVar[tuple[str, ...]] = ()
 
-    @abc.abstractmethod
-    def _check(self, num_columns: int) -> None: ...
+    @final
+    def __call__(self, x1: ArrayLike, x2: ArrayLike) -> Float[Array, ""]:
+        """The covariance of the rows `x1` and `x2`."""
+        return self.cross_covariance(_as_row("x1", x1)[None], _as_row("x2", x2)[None]).reshape(())
+
+    def _check(self, num_columns: int) -> None:
+        for name in (field.name for field in dataclasses.fields(self) if "wrap" in field.metadata):
+            shape, owner = np.shape(getattr(self, name)), type(self).__name__
+            if shape and name not in self._per_column:
+                raise ValueError(f"{name} of {owner} must be one number, but has shape {shape}.")
+            if shape not in ((), (num_columns,)):
+                raise ValueError(
+                    f"{name} of {owner} has shape {shape}, but the kernel reads {num_columns} "
+                    f"columns. Pass one number, or {num_columns} (one per column)."
+                )
 
     @abc.abstractmethod
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]: ...
 
-    @abc.abstractmethod
-    def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]: ...
+    def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
+        """That of a stationary kernel. The others replace it."""
+        return jnp.full(len(X), self.variance)  # type: ignore[attr-defined]
 
 
+@final
 class Constant(AbstractMatrixKernel):
-    """`k(x, x') = variance`: an unknown offset in a sum, and a scale in a product."""
+    """`k(x, x') = variance`: an unknown offset in a sum, and a scale in a product.
+
+    Args:
+        variance: The variance of the offset.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
 
     variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
-
-    def _check(self, num_columns: int) -> None:
-        require_scalar(self, "variance")
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
         return jnp.full((len(X1), len(X2)), self.variance)
 
-    def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
-        return jnp.full(len(X), self.variance)
-
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Any:
+    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         return jnp.ones(num_features)
 
-    def _features(self, draws: Any, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
+    def _features(self, draws: Draws, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
         return jnp.broadcast_to(jnp.sqrt(self.variance) * draws, (len(X), len(draws)))
 
 
-def require_kernel(name: str, value: Any) -> None:
-    if not isinstance(value, AbstractKernel):
+def _as_kernel(operand: Operand) -> AbstractKernel:
+    kernel = freeze_inside(operand)
+    return kernel if isinstance(kernel, AbstractKernel) else Constant(operand)  # type: ignore[arg-type]
+
+
+def require_kernel(name: str, value: AbstractKernel | paramax.NonTrainable) -> AbstractKernel:
+    if not isinstance(kernel := freeze_inside(value), AbstractKernel):
         raise TypeError(f"{name} must be a kernel, such as RBF(), but got {value!r}.")
+    return kernel
+
+
+def _as_parts(
+    kernels: Iterable[AbstractKernel | paramax.NonTrainable],
+) -> tuple[AbstractKernel, ...]:
+    parts = tuple(require_kernel("Each of kernels", kernel) for kernel in kernels)
+    require_count("The number of kernels", len(parts))
+    return parts
 
 
 class AbstractCombination(AbstractMatrixKernel):
     """Kernels combined entry by entry."""
 
-    kernels: Any = eqx.field(converter=tuple)
-
-    def __check_init__(self) -> None:
-        require_count("The number of kernels", len(self.kernels))
-        for kernel in self.kernels:
-            require_kernel("Each of kernels", kernel)
+    kernels: tuple[AbstractKernel, ...] = eqx.field(converter=_as_parts)
+    _operator: ClassVar[Callable]
 
     @classmethod
-    def parts_of(cls, operand: Any) -> tuple:
-        """What `operand` contributes, so that `a + b + c` has three parts and no nesting."""
-        if isinstance(operand, cls) and operand.active_dims is None:
-            return operand.kernels
-        return (operand if isinstance(operand, AbstractKernel) else Constant(operand),)
-
-    @abc.abstractmethod
-    def _combine(self, values: list[Array]) -> Array: ...
+    def _join(cls, *operands: Operand) -> AbstractKernel:
+        """Combine them so that `a + b + c` has three parts and no nesting."""
+        parts: list[AbstractKernel] = []
+        for k in map(_as_kernel, operands):
+            parts += k.kernels if isinstance(k, cls) and k.active_dims is None else [k]
+        return cls(tuple(parts))
 
     def _over_parts(self, method: str, *inputs: Array) -> Array:
-        return self._combine([getattr(k, method)(*map(k._select, inputs)) for k in self.kernels])
+        values = (getattr(k, method)(*map(k._select, inputs)) for k in self.kernels)
+        return functools.reduce(self._operator, values)
 
     def _check(self, num_columns: int) -> None:
         for kernel in self.kernels:
@@ -221,7 +350,7 @@ class AbstractCombination(AbstractMatrixKernel):
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
         return self._over_parts("_diagonal", X)
 
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Any:
+    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         sign_key, *keys = jax.random.split(key, 1 + len(self.kernels))
         parts = [
             kernel._draw(part_key, num_features, kernel._width(num_columns))
@@ -230,20 +359,39 @@ class AbstractCombination(AbstractMatrixKernel):
         # Signs make the parts uncorrelated even where their features have a non-zero mean.
         return draw_signs(sign_key, len(parts), num_features), parts
 
-    def _features(self, draws: Any, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
+    def _features(self, draws: Draws, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
         parts = zip(self.kernels, *draws, strict=True)
-        return self._combine([sign * k._features(own, k._select(X)) for k, sign, own in parts])
+        values = (sign[None] * k._features(own, k._select(X)) for k, sign, own in parts)
+        return functools.reduce(self._operator, values)
 
 
+@final
 class Sum(AbstractCombination):
-    """The kernel of a sum of independent functions: `a + b`."""
+    """The kernel of a sum of independent functions: `a + b`.
 
-    def _combine(self, values: list[Array]) -> Array:
-        return functools.reduce(operator.add, values)
+    Args:
+        kernels: The kernels to add.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> kernel = gp.kernels.RBF(active_dims=[0]) + gp.kernels.Linear(active_dims=[1]) + 0.5
+        >>> len(kernel.kernels)
+        3
+    """
+
+    _operator = operator.add
 
 
+@final
 class Product(AbstractCombination):
-    """The kernel of a product of independent functions: `a * b`."""
+    """The kernel of a product of independent functions: `a * b`.
 
-    def _combine(self, values: list[Array]) -> Array:
-        return functools.reduce(operator.mul, values)
+    Args:
+        kernels: The kernels to multiply.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
+
+    _operator = operator.mul

@@ -1,25 +1,29 @@
-"""Which columns a kernel reads, and whether its parameters have shapes that fit them."""
+"""Which columns a kernel reads."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+from dualgp._numerics.arrays import ArrayLike
+
+Dims: TypeAlias = tuple | None
 
 # A slice such as `2:` depends on the number of columns, and slices are not hashable before
 # Python 3.12, so it is stored as `(_OPEN_SLICE, start, stop, step)`.
 _OPEN_SLICE = "slice"
 
 
-def as_active_dims(value: Any) -> tuple | None:
+def as_active_dims(value: ArrayLike | slice | None) -> Dims:
     """A user's `active_dims` as a hashable tuple."""
     if value is None or (isinstance(value, tuple) and value[:1] == (_OPEN_SLICE,)):
         return value
-    dims = value
+    dims: ArrayLike | slice = value
     if isinstance(value, slice):
         start, stop, step = value.start, value.stop, value.step
         if stop is None or min(start or 0, stop, step or 1) < 0:
             return (_OPEN_SLICE, *(i if i is None else int(i) for i in (start, stop, step)))
         dims = range(start or 0, stop, step or 1)
-    dims = np.atleast_1d(dims)
+    dims = np.atleast_1d(np.asarray(dims))
     if dims.ndim != 1 or dims.dtype.kind not in "iu" or not 0 < len(set(dims)) == len(dims):
         raise ValueError(
             f"active_dims must pick one or more distinct columns by position, but got {value!r}. "
@@ -41,19 +45,3 @@ def active_columns(owner: Any, num_columns: int) -> list[int]:
             f"for inputs with {num_columns} columns. Use positions from 0 to {num_columns - 1}."
         )
     return [everything[dim] for dim in dims]
-
-
-def require_scalar(owner: Any, name: str) -> None:
-    if shape := np.shape(getattr(owner, name)):
-        raise ValueError(
-            f"{name} of {type(owner).__name__} must be one number, but has shape {shape}."
-        )
-
-
-def require_per_column(owner: Any, name: str, num_columns: int) -> None:
-    shape = np.shape(getattr(owner, name))
-    if shape not in ((), (num_columns,)):
-        raise ValueError(
-            f"{name} of {type(owner).__name__} has shape {shape}, but the kernel reads "
-            f"{num_columns} columns. Pass one number, or {num_columns} (one per column)."
-        )

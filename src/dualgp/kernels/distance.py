@@ -6,7 +6,6 @@ The rules are `custom_jvp`s, so forward mode and higher derivatives work too.
 
 import functools
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,14 +44,16 @@ def centred(
     X1: Float[Array, "M D"], X2: Float[Array, "N D"]
 ) -> tuple[Float[Array, "M D"], Float[Array, "N D"]]:
     """Both inputs relative to the first row of `X1`, which removes offsets such as timestamps'."""
-    origin = jax.lax.stop_gradient(X1[0]) if len(X1) else 0.0
+    origin = jax.lax.stop_gradient(X1[:1]) if len(X1) else 0.0
     return X1 - origin, X2 - origin
 
 
 def _unrolled(X1: Array, X2: Array, precision: Array) -> Array:
     # XLA would fuse a plain transpose into the loop below, as strided loads that do not vectorise.
     columns = jnp.eye(X2.shape[1]) @ X2.T
-    terms = [p * (a[:, None] - b) ** 2 for p, a, b in zip(precision, X1.T, columns, strict=True)]
+    terms = [
+        p * (a[:, None] - b[None]) ** 2 for p, a, b in zip(precision, X1.T, columns, strict=True)
+    ]
     return functools.reduce(operator.add, terms)
 
 
@@ -60,8 +61,8 @@ def _expanded(X1: Array, X2: Array, precision: Array) -> Array:
     A, B = centred(X1, X2)
     wide = jnp.max(A**2, axis=0, initial=0.0) * precision > _MAX_EXPANDED_SPAN**2
     scale = jnp.where(wide, 0.0, jnp.sqrt(precision))
-    A, B = A * scale, B * scale
-    norms = jnp.sum(A**2, axis=1)[:, None] + jnp.sum(B**2, axis=1)
+    A, B = A * scale[None], B * scale[None]
+    norms = jnp.sum(A**2, axis=1)[:, None] + jnp.sum(B**2, axis=1)[None]
     distance = norms - 2 * (A @ B.T)
     rounding = 1e-15 * X1.shape[1] ** 0.5 * norms
     distance = jnp.where(distance < rounding, 0.0, distance)
@@ -69,15 +70,18 @@ def _expanded(X1: Array, X2: Array, precision: Array) -> Array:
     def add_wide_column(state: tuple[Array, Array]) -> tuple[Array, Array]:
         wide, distance = state
         d = jnp.argmax(wide)
-        return wide.at[d].set(False), distance + precision[d] * (X1[:, d, None] - X2[:, d]) ** 2
+        return wide.at[d].set(False), distance + precision[d] * (
+            X1[:, d, None] - X2[:, d][None]
+        ) ** 2
 
     return jax.lax.while_loop(lambda state: state[0].any(), add_wide_column, (wide, distance))[1]
 
 
-def _distance_tangent(primals: Any, tangents: Any, offset: Any = 0.0) -> Array:
+def _distance_tangent(primals: tuple, tangents: tuple, offset: Array | float = 0.0) -> Array:
     """The tangent of `r²`, plus a scalar `offset` that rides along in the same matrix product."""
     X1, X2, p = primals
     dA, dB, dp = map(_dense, tangents)
+    p, dp = p[None], dp[None]
     if X1.shape[1] == 1:
         # As fast as a product, and exact on a series that spans any number of lengthscales.
         gap = X1 - X2.T
@@ -92,22 +96,22 @@ def _distance_tangent(primals: Any, tangents: Any, offset: Any = 0.0) -> Array:
     by_row = jnp.sum(A * (slopes + p * dA), axis=1, keepdims=True) + offset
     tangent = jnp.hstack([by_row, -2 * slopes]) @ with_ones(B).T
     if isinstance(tangents[1], SymbolicZero):  # X2 is data, as it usually is.
-        return tangent + B**2 @ dp
+        return tangent + (B**2 @ dp[0])[None]
     by_column = jnp.sum(B * (dp * B + 2 * p * dB), axis=1, keepdims=True)
     return tangent + with_ones(A) @ jnp.hstack([by_column, -2 * p * dB]).T
 
 
-def _dense(tangent: Any) -> Array:
+def _dense(tangent: Array | SymbolicZero) -> Array:
     return jnp.zeros(tangent.shape) if isinstance(tangent, SymbolicZero) else tangent
 
 
 @functools.partial(squared_distance.defjvp, symbolic_zeros=True)
-def _squared_distance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _squared_distance_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return squared_distance(*primals), _distance_tangent(primals, tangents)
 
 
 @functools.partial(squared_exponential.defjvp, symbolic_zeros=True)
-def _squared_exponential_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _squared_exponential_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     value = squared_exponential(*primals)
     offset = -2 * _dense(tangents[3]) / primals[3]
     return value, -0.5 * value * _distance_tangent(primals[:3], tangents[:3], offset)

@@ -7,26 +7,40 @@ exactly the number of features asked for, however it was composed.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._numerics.arrays import ArrayLike, as_inputs
+from dualgp._numerics.modules import Module
+
+#: The random numbers behind a kernel's features, in a structure that is the kernel's own.
+Draws: TypeAlias = PyTree
 
 
-class RandomFeatures(eqx.Module):
-    """A map `φ` from inputs to features, with `E[φ(X) φ(X')ᵀ] = k(X, X')`."""
+@final
+class RandomFeatures(Module):
+    """A map `φ` from inputs to features, with `E[φ(X) φ(X')ᵀ] = k(X, X')`.
 
-    draws: Any
+    A kernel's `sample_features` makes one.
+    """
+
+    draws: Draws
     # The kernel is held in two halves so that every leaf is an array, as `jax.vmap` needs.
-    kernel_arrays: Any
-    kernel_structure: Any = eqx.field(static=True)
+    kernel_arrays: PyTree
+    kernel_structure: PyTree = eqx.field(static=True)
     num_columns: int = eqx.field(static=True)
 
     def __call__(self, X: ArrayLike) -> Float[Array, "N F"]:
+        """The features of each row.
+
+        Args:
+            X: Inputs, `(rows, columns)`. A vector is one column.
+        """
         return _evaluate(self, as_inputs("X", X, self.num_columns))
 
 
@@ -38,18 +52,23 @@ def _evaluate(features: RandomFeatures, X: Float[Array, "N D"]) -> Float[Array, 
 
 
 def draw_waves(
-    key: Array, frequencies: Float[Array, "D pairs"], num_features: int
-) -> tuple[Float[Array, "D F"], Float[Array, " F"]]:
+    key: Array, num_features: int, num_columns: int, draw_scales: Callable[[Array, int], Array]
+) -> Draws:
     """Frequencies and phases for `waves`, from half as many frequencies, rounded up.
 
     Each frequency is used twice, a quarter turn apart, which makes `φ(x)·φ(x)` exact.
     """
-    phases = jax.random.uniform(key, frequencies.shape[1:], maxval=2 * jnp.pi)
+    normal_key, scale_key, phase_key = jax.random.split(key, 3)
+    pairs = (num_features + 1) // 2
+    frequencies = (
+        jax.random.normal(normal_key, (num_columns, pairs)) * draw_scales(scale_key, pairs)[None]
+    )
+    phases = jax.random.uniform(phase_key, (pairs,), maxval=2 * jnp.pi)
     phases = jnp.concatenate([phases, phases + jnp.pi / 2])
-    return jnp.tile(frequencies, 2)[:, :num_features], phases[:num_features]
+    return jnp.tile(frequencies, 2)[:, :num_features], phases[None, :num_features]
 
 
-def waves(draws: Any, X: Float[Array, "N D"], variance: Float[Array, ""]) -> Float[Array, "N F"]:
+def waves(draws: Draws, X: Float[Array, "N D"], variance: Float[Array, ""]) -> Float[Array, "N F"]:
     """Random Fourier features (Rahimi and Recht 2007) of inputs scaled by their lengthscales."""
     frequencies, phases = draws
     return jnp.sqrt(2 * variance) * _cos(X @ frequencies + phases)

@@ -1,84 +1,119 @@
 """Kernels that depend on where their inputs are, and not only on how far apart."""
 
-import functools
-from typing import Any
+from collections.abc import Callable
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+from paramax import NonTrainable
 
-from dualgp._numerics.arrays import require_count
-from dualgp.kernels.base import AbstractMatrixKernel, require_kernel
-from dualgp.kernels.columns import require_per_column, require_scalar
-from dualgp.kernels.features import draw_signs
-from dualgp.parameters import Learnable, PositiveReal, learnable
+from dualgp._numerics.arrays import Integer, require_count, to_device
+from dualgp.kernels.base import AbstractKernel, AbstractMatrixKernel, require_kernel
+from dualgp.kernels.features import Draws, draw_signs
+from dualgp.parameters import Learnable, PositiveReal, freeze_inside, learnable
 
 
+@final
 class Linear(AbstractMatrixKernel):
-    """`Σ_d variance_d x_d x'_d`: linear functions through the origin."""
+    """`Σ_d variance_d x_d x'_d`: linear functions through the origin.
+
+    Args:
+        variance: The variance of the slope: one number, or one per column.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
 
     variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
 
-    def _check(self, num_columns: int) -> None:
-        require_per_column(self, "variance", num_columns)
+    _per_column = ("variance",)
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
-        return (X1 * self.variance) @ X2.T
+        return (X1 * jnp.atleast_2d(self.variance)) @ X2.T
 
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
-        return jnp.sum(self.variance * X**2, axis=1)
+        return jnp.sum(jnp.atleast_2d(self.variance) * X**2, axis=1)
 
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Any:
+    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         return draw_signs(key, num_columns, num_features)
 
-    def _features(self, draws: Any, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
-        return (X * jnp.sqrt(self.variance)) @ draws
+    def _features(self, draws: Draws, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
+        return (X * jnp.sqrt(jnp.atleast_2d(self.variance))) @ draws
 
 
+def _as_degree(degree: Integer) -> int:
+    return require_count("degree", degree)
+
+
+@final
 class Polynomial(AbstractMatrixKernel):
-    """`(shift + Σ_d variance_d x_d x'_d)^degree`."""
+    """`(shift + Σ_d variance_d x_d x'_d)^degree`.
 
-    degree: Any = eqx.field(
-        static=True, default=2, converter=functools.partial(require_count, "degree")
-    )
+    Args:
+        degree: A positive integer, which is not trained.
+        shift: The weight of the lower powers.
+        variance: The weight of the inner product: one number, or one per column.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
+
+    degree: int = eqx.field(static=True, default=2, converter=_as_degree)
     shift: Learnable = learnable(PositiveReal, "shift", default=1.0)
     variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
 
-    def _check(self, num_columns: int) -> None:
-        require_per_column(self, "variance", num_columns)
-        require_scalar(self, "shift")
+    _per_column = ("variance",)
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
-        return (self.shift + (X1 * self.variance) @ X2.T) ** self.degree
+        return (self.shift + (X1 * jnp.atleast_2d(self.variance)) @ X2.T) ** self.degree
 
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
-        return (self.shift + jnp.sum(self.variance * X**2, axis=1)) ** self.degree
+        return (self.shift + jnp.sum(jnp.atleast_2d(self.variance) * X**2, axis=1)) ** self.degree
 
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Any:
+    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         return draw_signs(key, self.degree, num_columns, num_features)
 
-    def _features(self, draws: Any, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
+    def _features(self, draws: Draws, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
         # A product of independent random projections (Kar and Karnick 2012).
-        return jnp.prod(jnp.sqrt(self.shift) + (X * jnp.sqrt(self.variance)) @ draws, axis=0)
+        projections = (X * jnp.sqrt(jnp.atleast_2d(self.variance))) @ draws
+        return jnp.prod(jnp.sqrt(self.shift) + projections, axis=0)
 
 
+def _as_base(base: AbstractKernel | NonTrainable) -> AbstractKernel:
+    return require_kernel("base", base)
+
+
+def _as_network(network: Callable | NonTrainable) -> Callable:
+    """`network` in float64, like every other array that is trained."""
+    if not callable(network := freeze_inside(network)):
+        raise TypeError(
+            f"network must map one row to features, as eqx.nn.MLP does, but got {network!r}."
+        )
+    narrow, rest = eqx.partition(network, lambda a: eqx.is_inexact_array(a) and a.itemsize < 8)
+    return eqx.combine(jax.tree.map(lambda a: to_device(a.astype(float)), narrow), rest)
+
+
+@final
 class Deep(AbstractMatrixKernel):
     """`base(network(x), network(x'))`, for a module that maps one row to features.
 
     The network trains with the other hyperparameters (Wilson et al. 2016).
+
+    Args:
+        base: The kernel on the features.
+        network: A module or function that maps one row to features. Its floating-point arrays are
+            copied to float64.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> import equinox as eqx
+        >>> network = eqx.nn.Linear(3, 2, key=jax.random.key(0))
+        >>> gp.kernels.Deep(gp.kernels.RBF([1.0, 1.0]), network).check_columns(3)
     """
 
-    base: Any
-    network: Any
-
-    def __check_init__(self) -> None:
-        require_kernel("base", self.base)
-        if not callable(self.network):
-            raise TypeError(
-                f"network must map one row to features, as eqx.nn.MLP does, but got "
-                f"{self.network!r}."
-            )
+    base: AbstractKernel = eqx.field(converter=_as_base)
+    network: Callable = eqx.field(converter=_as_network)
 
     def _outputs(self, X: Float[Array, "N D"]) -> Float[Array, "N E"]:
         return jax.vmap(lambda x: jnp.ravel(self.network(x)))(X).astype(jnp.float64)
@@ -108,8 +143,8 @@ class Deep(AbstractMatrixKernel):
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
         return self.base._diagonal(self._embed(X))
 
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Any:
+    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         return self.base._draw(key, num_features, self.base._width(self._num_outputs(num_columns)))
 
-    def _features(self, draws: Any, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
+    def _features(self, draws: Draws, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
         return self.base._features(draws, self._embed(X))

@@ -3,18 +3,16 @@
 Below, `r² = Σ_d (x_d - x'_d)² / lengthscale_d²`. See Rasmussen and Williams (2006), chapter 4.
 """
 
-import abc
 import math
-from typing import Any
+from typing import ClassVar, final
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from dualgp.kernels.base import AbstractMatrixKernel
-from dualgp.kernels.columns import require_per_column, require_scalar
 from dualgp.kernels.distance import centred, squared_distance, squared_exponential
-from dualgp.kernels.features import draw_waves, waves
+from dualgp.kernels.features import Draws, draw_waves, waves
 from dualgp.parameters import Learnable, PositiveReal, learnable
 
 
@@ -29,39 +27,43 @@ class AbstractRadialKernel(AbstractMatrixKernel):
     lengthscale: Learnable = learnable(PositiveReal, "lengthscale", default=1.0)
     variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
 
-    @abc.abstractmethod
+    _per_column = ("lengthscale",)
+
     def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
         """Draws of `s` such that `s N(0, I)` follows the spectral density."""
-
-    def _check(self, num_columns: int) -> None:
-        require_per_column(self, "lengthscale", num_columns)
-        require_scalar(self, "variance")
+        return jnp.ones(count)
 
     def _precision(self, X: Float[Array, "N D"]) -> Float[Array, " D"]:
         return jnp.broadcast_to(self.lengthscale**-2, X.shape[1:])
 
-    def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
-        return jnp.full(len(X), self.variance)
+    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
+        return draw_waves(key, num_features, num_columns, self._frequency_scales)
 
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Any:
-        normal_key, scale_key, phase_key = jax.random.split(key, 3)
-        pairs = (num_features + 1) // 2
-        normal = jax.random.normal(normal_key, (num_columns, pairs))
-        scales = self._frequency_scales(scale_key, pairs)
-        return draw_waves(phase_key, normal * scales, num_features)
-
-    def _features(self, draws: Any, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
-        return waves(draws, X / self.lengthscale, self.variance)
+    def _features(self, draws: Draws, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
+        return waves(draws, X / jnp.atleast_2d(self.lengthscale), self.variance)
 
 
+@final
 class RBF(AbstractRadialKernel):
-    """`variance · exp(-r²/2)`, for infinitely smooth functions."""
+    """`variance · exp(-r²/2)`, for infinitely smooth functions.
+
+    Args:
+        lengthscale: The unit in which the distance `r` is measured: one number, or one per column.
+        variance: The variance of the function at any one input.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> kernel = gp.kernels.RBF(lengthscale=[1.0, 2.0], variance=3.0)
+        >>> print(kernel.gram([[0.0, 0.0], [0.0, 2.0]]).as_matrix().round(2))
+        [[3.   1.82]
+         [1.82 3.  ]]
+    """
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
         return squared_exponential(X1, X2, self._precision(X1), self.variance)
-
-    def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
-        return jnp.ones(count)
 
 
 # Each Matérn correlation, as a function of `s = 2ν r²`, has the next rougher one as its
@@ -95,49 +97,72 @@ _matern32.defjvps(lambda ds, _, s: -0.5 * _matern12(s) * ds)
 _matern52.defjvps(lambda ds, _, s: -1 / 6 * _matern32(s) * ds)
 
 
-def _student_scales(key: Array, count: int, degrees_of_freedom: int) -> Float[Array, " count"]:
-    # A sum of squares compiles far faster than the rejection loop of `jax.random.chisquare`.
-    return jax.lax.rsqrt(jnp.mean(jax.random.normal(key, (degrees_of_freedom, count)) ** 2, axis=0))
+class AbstractMatern(AbstractRadialKernel):
+    """A Matérn kernel, whose spectral density is a Student-t with `2ν` degrees of freedom."""
 
-
-class Matern12(AbstractRadialKernel):
-    """`variance · exp(-r)`, for functions that are continuous but nowhere differentiable."""
+    _twice_nu: ClassVar[int]
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
-        return self.variance * _matern12(squared_distance(X1, X2, self._precision(X1)))
+        correlation = {1: _matern12, 3: _matern32, 5: _matern52}[self._twice_nu]
+        scaled = squared_distance(X1, X2, self._twice_nu * self._precision(X1))
+        return self.variance * correlation(scaled)
 
     def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
-        return _student_scales(key, count, 1)
+        # A sum of squares compiles far faster than the rejection loop of `jax.random.chisquare`.
+        return jax.lax.rsqrt(jnp.mean(jax.random.normal(key, (self._twice_nu, count)) ** 2, axis=0))
 
 
-class Matern32(AbstractRadialKernel):
-    """`variance · (1 + √3 r) exp(-√3 r)`, for functions with one derivative."""
+@final
+class Matern12(AbstractMatern):
+    """`variance · exp(-r)`, for functions that are continuous but nowhere differentiable.
 
-    def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
-        return self.variance * _matern32(squared_distance(X1, X2, 3 * self._precision(X1)))
+    Args:
+        lengthscale: The unit in which the distance `r` is measured: one number, or one per column.
+        variance: The variance of the function at any one input.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
 
-    def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
-        return _student_scales(key, count, 3)
-
-
-class Matern52(AbstractRadialKernel):
-    """`variance · (1 + √5 r + 5r²/3) exp(-√5 r)`, for functions with two derivatives."""
-
-    def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
-        return self.variance * _matern52(squared_distance(X1, X2, 5 * self._precision(X1)))
-
-    def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
-        return _student_scales(key, count, 5)
+    _twice_nu = 1
 
 
+@final
+class Matern32(AbstractMatern):
+    """`variance · (1 + √3 r) exp(-√3 r)`, for functions with one derivative.
+
+    Args:
+        lengthscale: The unit in which the distance `r` is measured: one number, or one per column.
+        variance: The variance of the function at any one input.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
+
+    _twice_nu = 3
+
+
+@final
+class Matern52(AbstractMatern):
+    """`variance · (1 + √5 r + 5r²/3) exp(-√5 r)`, for functions with two derivatives.
+
+    Args:
+        lengthscale: The unit in which the distance `r` is measured: one number, or one per column.
+        variance: The variance of the function at any one input.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
+
+    _twice_nu = 5
+
+
+@final
 class RationalQuadratic(AbstractRadialKernel):
-    """`variance · (1 + r²/(2 alpha))^-alpha`: a mixture of RBFs over lengthscales."""
+    """`variance · (1 + r²/(2 alpha))^-alpha`: a mixture of RBFs over lengthscales.
+
+    Args:
+        lengthscale: The unit in which the distance `r` is measured: one number, or one per column.
+        variance: The variance of the function at any one input.
+        alpha: The larger it is, the more alike the mixed lengthscales are.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
 
     alpha: Learnable = learnable(PositiveReal, "alpha", default=1.0)
-
-    def _check(self, num_columns: int) -> None:
-        super()._check(num_columns)
-        require_scalar(self, "alpha")
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
         scaled = squared_distance(X1, X2, self._precision(X1) / (2 * self.alpha))
@@ -147,50 +172,59 @@ class RationalQuadratic(AbstractRadialKernel):
         return jnp.sqrt(jax.random.gamma(key, self.alpha, (count,)) / self.alpha)
 
 
+@final
 class Periodic(AbstractMatrixKernel):
     """`variance · exp(-½ Σ_d sin²(π (x_d - x'_d) / period_d) / lengthscale_d²)`.
 
     This is an RBF on inputs wrapped onto one circle per column (MacKay 1998).
+
+    Args:
+        lengthscale: The smoothness within a cycle, with no units: one number, or one per column.
+        variance: The variance of the function at any one input.
+        period: The length of a cycle: one number, or one per column.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> print(f"{gp.kernels.Periodic(period=7.0)(0.0, 14.0):.2f}")
+        1.00
     """
 
     lengthscale: Learnable = learnable(PositiveReal, "lengthscale", default=1.0)
     variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
     period: Learnable = learnable(PositiveReal, "period", default=1.0)
 
-    def _on_circles(self, X: Float[Array, "N D"]) -> Float[Array, "N 2*D"]:
-        # The remainder is exact, so no accuracy is lost however many periods have passed.
-        angle = jnp.fmod(X, self.period) * (2 * jnp.pi / self.period)
-        radius = 0.5 / self.lengthscale
-        return jnp.hstack([radius * jnp.cos(angle), radius * jnp.sin(angle)])
+    _per_column = ("lengthscale", "period")
 
-    def _check(self, num_columns: int) -> None:
-        require_per_column(self, "lengthscale", num_columns)
-        require_per_column(self, "period", num_columns)
-        require_scalar(self, "variance")
+    def _on_circles(self, X: Float[Array, "N D"]) -> Float[Array, "N 2*D"]:
+        period, radius = jnp.atleast_2d(self.period, 0.5 / self.lengthscale)
+        # The remainder is exact, so no accuracy is lost however many periods have passed.
+        angle = jnp.fmod(X, period) * (2 * jnp.pi / period)
+        return jnp.hstack([radius * jnp.cos(angle), radius * jnp.sin(angle)])
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
         A, B = map(self._on_circles, centred(X1, X2))
         return squared_exponential(A, B, jnp.ones(A.shape[1]), self.variance)
 
-    def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
-        return jnp.full(len(X), self.variance)
+    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
+        return draw_waves(key, num_features, 2 * num_columns, lambda _, count: jnp.ones(count))
 
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Any:
-        normal_key, phase_key = jax.random.split(key)
-        normal = jax.random.normal(normal_key, (2 * num_columns, (num_features + 1) // 2))
-        return draw_waves(phase_key, normal, num_features)
-
-    def _features(self, draws: Any, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
+    def _features(self, draws: Draws, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
         return waves(draws, self._on_circles(X), self.variance)
 
 
+@final
 class White(AbstractMatrixKernel):
-    """Independent noise on every evaluation: `variance · I` in `gram`, and no cross-covariance."""
+    """Independent noise on every evaluation: `variance · I` in `gram`, and no cross-covariance.
+
+    Args:
+        variance: The variance of the noise.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
 
     variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
-
-    def _check(self, num_columns: int) -> None:
-        require_scalar(self, "variance")
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
         return jnp.zeros((len(X1), len(X2)))
@@ -198,10 +232,7 @@ class White(AbstractMatrixKernel):
     def _gram(self, X: Float[Array, "N D"]) -> Float[Array, "N N"]:
         return self.variance * jnp.eye(len(X))
 
-    def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
-        return jnp.full(len(X), self.variance)
-
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Any:
+    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         raise NotImplementedError(
             "The kernel White cannot be sampled as a function: its noise is new at every "
             "evaluation. Put the noise in the likelihood, or draw joint samples at fixed inputs "

@@ -1,7 +1,7 @@
 """The interface of a likelihood, and everything that follows from its log density alone."""
 
 import abc
-from typing import Any, ClassVar, TypeAlias, final
+from typing import ClassVar, final
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import paramax
 from jaxtyping import Array, Float
 
 from dualgp._numerics.arrays import (
+    AnyArray,
     ArrayLike,
     as_columns,
     as_float,
@@ -18,13 +19,12 @@ from dualgp._numerics.arrays import (
     require_finite,
 )
 from dualgp._numerics.modules import Module
+from dualgp.distributions import SupportsMoments
 from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.predictive import Predictive, Row, for_each_row
 from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar
 from dualgp.likelihoods.quantiles import invert_cdf
-
-#: Targets as `(rows, columns)`: a NumPy array, or a JAX one whose shape alone can be checked.
-Targets: TypeAlias = Any
+from dualgp.parameters import freeze_inside
 
 #: A log link turns a move of 3 into a factor of 20, about as far as its curvature can be trusted.
 LOG_LINK_RADIUS = 3.0
@@ -35,43 +35,82 @@ class AbstractLikelihood(Module):
 
     That and the `conditional_*` hooks see one row, with the parameters unwrapped. The private
     methods also work on one row: they integrate numerically, and the built-in likelihoods replace
-    them where there is something better. Plain class attributes can override the properties.
+    them where there is something better. A subclass may set each attribute below, or make it a
+    property.
+
+    Attributes:
+        num_latents: The number of latent functions. With several, f is a vector.
+        num_target_columns: The number of columns of y. With several, y is a vector.
+        shares_kernel: Whether the latent functions have one kernel between them by default.
+        log_concave: Whether the log density is concave in each latent, so β is never negative.
+        discrete: Whether y is a whole number, as the ends of its intervals then are.
+        noise_field: If y is f plus noise, the name of the parameter that gives the noise's scale.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> class Laplace(gp.likelihoods.AbstractLikelihood):
+        ...     def log_density(self, y, f):
+        ...         return -abs(y - f) - jax.numpy.log(2.0)
+        >>> print(Laplace().expected_log_likelihood([0.0], mean=[0.0], variance=[1.0]).round(3))
+        [-1.491]
     """
 
-    _is_gaussian: ClassVar[bool] = False
+    num_latents = 1
+    num_target_columns = 1
+    shares_kernel = True
+    log_concave = False
+    discrete = False
+    noise_field: ClassVar[str | None] = None
+
+    _is_gaussian = False
+    _columns_remedy = "Pass y as (rows, columns), with that many columns."
+    #: A `trust_radius` that does not depend on the prior: one number, or one for each latent.
+    _fixed_radius: ClassVar[ArrayLike | None] = None
 
     @abc.abstractmethod
     def log_density(self, y: Row, f: Row) -> Scalar:
-        """log p(y | f). Each is a scalar, or a vector if there are several columns or latents."""
+        """log p(y | f). Each is a scalar, or a vector if there are several columns or latents.
+
+        Args:
+            y: The observation at one row.
+            f: The latent value at one row.
+        """
 
     def conditional_mean(self, f: Row) -> Row:
-        """E[y | f], for the predictive mean and variance."""
+        """E[y | f], for the predictive mean and variance.
+
+        Args:
+            f: The latent value at one row.
+        """
         raise self._missing("conditional_mean(self, f)", "mean and variance")
 
     def conditional_variance(self, f: Row) -> Row:
-        """Var[y | f], for the predictive variance."""
+        """Var[y | f], for the predictive variance.
+
+        Args:
+            f: The latent value at one row.
+        """
         raise self._missing("conditional_variance(self, f)", "variance")
 
     def conditional_cdf(self, y: Scalar, f: Row) -> Scalar:
-        """P(Y <= y | f) for any real y, for predictive intervals."""
+        """P(Y <= y | f) for any real y, for predictive intervals.
+
+        Args:
+            y: Any real number.
+            f: The latent value at one row.
+        """
         raise self._missing("conditional_cdf(self, y, f)", "interval")
 
-    def conditional_sample(self, key: Array, f: Row) -> Any:
-        """One draw of y given f, for predictive samples."""
+    def conditional_sample(self, key: Array, f: Row) -> ArrayLike:
+        """One draw of y given f, for predictive samples.
+
+        Args:
+            key: A JAX random key.
+            f: The latent value at one row.
+        """
         raise self._missing("conditional_sample(self, key, f)", "samples")
-
-    @property
-    def num_latents(self) -> int:
-        return 1
-
-    @property
-    def num_target_columns(self) -> int:
-        return 1
-
-    @property
-    def shares_kernel(self) -> bool:
-        """Whether the latent functions have one kernel between them by default."""
-        return True
 
     @property
     @final
@@ -79,32 +118,27 @@ class AbstractLikelihood(Module):
         """Whether this is the built-in `Gaussian`, whose sites are known in closed form."""
         return self._is_gaussian
 
-    @property
-    def log_concave(self) -> bool:
-        """Whether the log density is concave in each latent, so that β is never negative."""
-        return False
-
-    @property
-    def discrete(self) -> bool:
-        """Whether y is a whole number, as the ends of its intervals then are."""
-        return False
-
-    @property
-    def noise_field(self) -> str | None:
-        """If y is f plus noise, the name of the parameter that gives the noise its units."""
-        return None
-
     def trust_radius(self, prior_stddev: Float[Array, " L"]) -> Row | float:
-        """The furthest that one natural step may move the latent mean."""
+        """The furthest that one natural step may move the latent mean.
+
+        Args:
+            prior_stddev: The typical prior standard deviation of each latent function.
+        """
+        if self._fixed_radius is not None:
+            return jnp.asarray(self._fixed_radius)
         return LOG_LINK_RADIUS * jnp.maximum(1.0, prior_stddev)
 
     def check_targets(self, y: ArrayLike) -> None:
-        """Raise unless `y` is data that this likelihood could have produced."""
+        """Raise unless `y` is data that this likelihood could have produced.
+
+        Args:
+            y: Observations: `(rows,)`, or `(rows, columns)`.
+        """
         y = as_columns("y", y)
         if y.shape[1] != self.num_target_columns:
             raise ValueError(
                 f"y has {y.shape[1]} columns (shape {y.shape}), but {type(self).__name__} takes "
-                f"{self.num_target_columns}. {self._describe_columns()}"
+                f"{self.num_target_columns}. {self._columns_remedy}"
             )
         if not is_traced(y):
             self.check_values(y)
@@ -112,15 +146,29 @@ class AbstractLikelihood(Module):
     def expected_log_likelihood(
         self, y: ArrayLike, mean: ArrayLike, variance: ArrayLike
     ) -> Float[Array, " N"]:
-        """E[log p(y | f)] for each row, where f ~ N(mean, variance)."""
+        """E[log p(y | f)] for each row, where f ~ N(mean, variance).
+
+        Args:
+            y: Observations: `(rows,)`, or `(rows, columns)`.
+            mean: The latent means: `(rows,)`, or `(rows, latents)`.
+            variance: The latent variances, in the same shape.
+        """
         mean, variance = self._latent_rows(mean, variance)
         rows = (self._target_rows(y, len(mean)), mean, variance)
         return for_each_row(type(self)._expected_log_density, self, rows)
 
+    @final
     def log_tilted(
         self, y: ArrayLike, mean: ArrayLike, variance: ArrayLike, power: ArrayLike = 1.0
     ) -> Float[Array, " N"]:
-        """log E[p(y | f) ** power] for each row: the normaliser of power EP (Minka 2004)."""
+        """log E[p(y | f) ** power] for each row: the normaliser of power EP (Minka 2004).
+
+        Args:
+            y: Observations: `(rows,)`, or `(rows, columns)`.
+            mean: The latent means, `(rows,)`.
+            variance: The latent variances, in the same shape.
+            power: A positive exponent.
+        """
         if self.num_latents > 1:
             raise ValueError(
                 f"log_tilted needs one latent function, but this {type(self).__name__} has "
@@ -132,18 +180,28 @@ class AbstractLikelihood(Module):
         rows = (self._target_rows(y, len(mean)), mean, variance)
         return for_each_row(type(self)._log_tilted, self, rows, power)
 
-    def __call__(self, latent: Any) -> Predictive:
-        """The distribution of y, given anything with the latent `.mean` and `.variance`."""
+    def __call__(self, latent: SupportsMoments) -> Predictive:
+        """The distribution of y, given anything with the latent `.mean` and `.variance`.
+
+        Args:
+            latent: Such as `q(X)`, or a `Marginals`.
+        """
         return Predictive(self, *self._latent_rows(latent.mean, latent.variance))
 
-    def _describe_columns(self) -> str:
-        return f"Pass y with shape (rows, {self.num_target_columns})."
+    def __rmul__(self, prior: object) -> Module:
+        """`NonTrainable(prior) * likelihood`: the wrapper has no `*` of its own."""
+        is_frozen = isinstance(prior, paramax.NonTrainable)
+        return freeze_inside(prior) * self if is_frozen else NotImplemented
 
     def check_values(self, y: np.ndarray) -> None:
-        """Raise on an impossible value. `y` is concrete, and has shape `(rows, columns)`."""
+        """Raise on an impossible value.
+
+        Args:
+            y: Concrete observations, `(rows, columns)`.
+        """
         require_finite("y", y, "Drop those rows.")
 
-    def _target_rows(self, y: ArrayLike, num_rows: int) -> Targets:
+    def _target_rows(self, y: ArrayLike, num_rows: int) -> AnyArray:
         y = as_columns("y", y)
         self.check_targets(y)
         if len(y) != num_rows:
@@ -152,7 +210,7 @@ class AbstractLikelihood(Module):
             )
         return y[:, 0] if self.num_target_columns == 1 else y
 
-    def _latent_rows(self, mean: ArrayLike, variance: ArrayLike) -> tuple[Any, Any]:
+    def _latent_rows(self, mean: ArrayLike, variance: ArrayLike) -> tuple[AnyArray, AnyArray]:
         mean, variance = as_columns("mean", mean), as_columns("variance", variance)
         if mean.shape != variance.shape or mean.shape[1] != self.num_latents:
             raise ValueError(
@@ -188,8 +246,8 @@ class AbstractLikelihood(Module):
     def _log_predictive(self, y: Row, mean: Row, variance: Row) -> Scalar:
         if self.num_latents == 1:
             return self._log_tilted(y, mean, variance, 1.0)
-        f, weights = quadrature.cubature(mean, variance)
-        return jax.nn.logsumexp(jax.vmap(lambda f: self.log_density(y, f))(f) + np.log(weights))
+        suspect = self._bend(y, 1.0).location
+        return quadrature.log_cubature(lambda f: self.log_density(y, f), mean, variance, suspect)
 
     def _average_each(self, function: Function, mean: Row, variance: Row) -> Row:
         """The expectation of a function that has a value for each column of y."""
@@ -239,16 +297,22 @@ def draw_latent(key: Array, mean: Row, variance: Row) -> tuple[Array, Row]:
     return key, mean + jnp.sqrt(variance) * jax.random.normal(latent_key, mean.shape)
 
 
-def require_scalars(likelihood: AbstractLikelihood, *names: str) -> None:
-    for name in names:
-        if shape := parameter_shape(getattr(likelihood, name)):
-            raise ValueError(f"{name} must be one number, but has shape {shape}.")
+class AbstractLogLinked(AbstractLikelihood):
+    """y has mean μ = exp(f). Its variance is `_dispersion` times μ², plus μ if y is a count."""
 
+    log_concave = True
+    _fixed_radius = LOG_LINK_RADIUS
 
-def parameter_shape(parameter: Any) -> tuple[int, ...]:
-    return jax.eval_shape(lambda: paramax.unwrap(parameter)).shape
+    def _dispersion(self) -> Number:
+        return 1 / self.concentration  # type: ignore[attr-defined]
 
+    def log_density(self, y: Row, f: Row) -> Scalar:
+        return self._expected_log_density(y, f, jnp.zeros(()))
 
-def require_counts(name: str, values: np.ndarray, remedy: str) -> None:
-    whole = np.isfinite(values) & (values >= 0) & (values == np.round(values))
-    require(name, values, whole, "whole numbers of at least 0", remedy)
+    def _mean(self, mean: Row, variance: Row) -> Row:
+        return jnp.exp(mean + variance / 2)
+
+    def _variance(self, mean: Row, variance: Row) -> Row:
+        rate = self._mean(mean, variance)
+        spread = rate**2 * (jnp.expm1(variance) + jnp.exp(variance) * self._dispersion())
+        return rate + spread if self.discrete else spread

@@ -1,7 +1,7 @@
 """Class labels 0, 1, 2, ...: binary, ordered, or unordered."""
 
 import abc
-from typing import Any
+from typing import final
 
 import equinox as eqx
 import jax
@@ -10,13 +10,20 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp._numerics.arrays import ArrayLike, as_float, require, require_count
+from dualgp._numerics.arrays import ArrayLike, Integer, as_float, require, require_count
 from dualgp.likelihoods import gumbel
-from dualgp.likelihoods.base import AbstractLikelihood, parameter_shape, require_scalars
+from dualgp.likelihoods.base import AbstractLikelihood
 from dualgp.likelihoods.links import CENTRAL_BEND, LINKS, log_sigmoid, require_link
 from dualgp.likelihoods.predictive import Row
 from dualgp.likelihoods.quadrature import Bend, Number, Scalar, expectation
-from dualgp.parameters import Learnable, PositiveReal, Real, learnable
+from dualgp.parameters import (
+    Learnable,
+    ParameterLike,
+    PositiveReal,
+    Real,
+    learnable,
+    parameter_shape,
+)
 
 
 class AbstractClassLikelihood(AbstractLikelihood):
@@ -25,15 +32,11 @@ class AbstractClassLikelihood(AbstractLikelihood):
     num_classes: eqx.AbstractVar[int]
 
     discrete = True
+    _fixed_radius = np.inf
+    _columns_remedy = "Pass one column of labels; for one-hot rows, that is y.argmax(axis=1)."
 
     @abc.abstractmethod
     def _probs(self, mean: Row, variance: Row) -> Row: ...
-
-    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
-        return np.inf
-
-    def _describe_columns(self) -> str:
-        return "Pass one column of class labels; for one-hot rows, that is y.argmax(axis=1)."
 
     def check_values(self, y: np.ndarray) -> None:
         super().check_values(y)
@@ -54,35 +57,46 @@ class AbstractClassLikelihood(AbstractLikelihood):
         return jnp.sum(probs * (labels - jnp.sum(probs * labels)) ** 2)
 
     def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
-        return self._label_at(mean, variance, probability)
-
-    def _sample(self, key: Array, mean: Row, variance: Row) -> Row:
-        return self._label_at(mean, variance, jax.random.uniform(key))
-
-    def _label_at(self, mean: Row, variance: Row, probability: Scalar) -> Scalar:
         return jnp.sum(jnp.cumsum(self._probs(mean, variance))[:-1] < probability, dtype=float)
 
+    def _sample(self, key: Array, mean: Row, variance: Row) -> Row:
+        # Unordered labels have no quantiles to report, but are drawn in the same way.
+        return AbstractClassLikelihood._quantile(self, mean, variance, jax.random.uniform(key))
 
+
+@final
 class Bernoulli(AbstractClassLikelihood):
-    """Labels 0 and 1, with P(y = 1) = ε + (1 - 2ε) F(f), where ε is `label_noise`."""
+    """Labels 0 and 1, with P(y = 1) = ε + (1 - 2ε) F(f), where ε is `label_noise`.
+
+    Args:
+        link: The map F from f to a probability: `"logit"` or `"probit"`.
+        label_noise: The chance that a label was flipped, below 0.5. It is not trained.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> latent = gp.distributions.Marginals(jax.numpy.ones(1), jax.numpy.full(1, 3.0))
+        >>> print(gp.likelihoods.Bernoulli()(latent).probs.round(3))
+        [[0.309 0.691]]
+    """
 
     link: str = eqx.field(static=True)
     label_noise: float = eqx.field(static=True)
 
     num_classes = 2
 
-    def __init__(self, link: Any = "probit", label_noise: ArrayLike = 0.0):
-        require_link(link)
+    def __init__(self, link: str = "probit", label_noise: ArrayLike = 0.0):
         noise = as_float("label_noise", label_noise)
         if noise.ndim or not 0 <= noise < 0.5:
             raise ValueError(
                 f"label_noise must be a number in [0, 0.5), but got {label_noise!r}. "
                 "It is the chance that a label was flipped."
             )
-        self.link, self.label_noise = link, float(noise)
+        self.link, self.label_noise = require_link(link), float(noise)
 
     @property
-    def log_concave(self) -> bool:
+    def log_concave(self) -> bool:  # type: ignore[override]
         return self.label_noise == 0
 
     def log_density(self, y: Row, f: Row) -> Scalar:
@@ -110,24 +124,30 @@ class Bernoulli(AbstractClassLikelihood):
         return jnp.where(np.arange(2) == likelier, 1 - rarer, rarer)
 
 
+@final
 class Ordinal(AbstractClassLikelihood):
     """Ordered labels with P(y <= k) = sigmoid(cutpoints[k] - f) (McCullagh 1980).
 
     The cutpoints are learned as the first one and the positive gaps after it. By default they
     make the classes equally likely at f = 0.
+
+    Args:
+        num_classes: The number of classes. Labels run from 0.
+        first_cutpoint: The boundary between classes 0 and 1.
+        gaps: The `num_classes - 2` distances between neighbouring cutpoints.
     """
 
     num_classes: int = eqx.field(static=True)
-    first_cutpoint: Learnable = learnable(Real, "first_cutpoint")
+    first_cutpoint: Learnable = learnable(Real, "first_cutpoint", scalar=True)
     gaps: Learnable = learnable(PositiveReal, "gaps")
 
     log_concave = True
 
     def __init__(
         self,
-        num_classes: Any,
-        first_cutpoint: ArrayLike | None = None,
-        gaps: ArrayLike | None = None,
+        num_classes: Integer,
+        first_cutpoint: ParameterLike | None = None,
+        gaps: ParameterLike | None = None,
     ):
         self.num_classes = require_count("num_classes", num_classes, minimum=2)
         below = np.arange(1, self.num_classes)
@@ -136,7 +156,6 @@ class Ordinal(AbstractClassLikelihood):
         self.gaps = np.diff(even) if gaps is None else gaps
 
     def __check_init__(self) -> None:
-        require_scalars(self, "first_cutpoint")
         if (shape := parameter_shape(self.gaps)) != (self.num_classes - 2,):
             raise ValueError(
                 f"gaps has shape {shape}, but {self.num_classes} classes have "
@@ -145,6 +164,7 @@ class Ordinal(AbstractClassLikelihood):
 
     @property
     def cutpoints(self) -> Float[Array, " cutpoints"]:
+        """The `num_classes - 1` boundaries between the classes, in increasing order."""
         first, gaps = paramax.unwrap((self.first_cutpoint, self.gaps))
         return jnp.cumsum(jnp.append(first, gaps))
 
@@ -182,21 +202,25 @@ class Ordinal(AbstractClassLikelihood):
         )
 
 
+@final
 class Softmax(AbstractClassLikelihood):
     """Unordered labels, with a latent function for each class and P(y = k) ∝ exp(f[k]).
 
     The predictive mean and variance are those of the one-hot label.
+
+    Args:
+        num_classes: The number of classes. Labels run from 0.
     """
 
     num_classes: int = eqx.field(static=True)
 
     log_concave = True
 
-    def __init__(self, num_classes: Any):
+    def __init__(self, num_classes: Integer):
         self.num_classes = require_count("num_classes", num_classes, minimum=2)
 
     @property
-    def num_latents(self) -> int:
+    def num_latents(self) -> int:  # type: ignore[override]
         return self.num_classes
 
     def log_density(self, y: Row, f: Row) -> Scalar:

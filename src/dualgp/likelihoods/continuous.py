@@ -1,14 +1,16 @@
 """Real-valued data that is not Gaussian: heavy-tailed, positive, or a proportion."""
 
+from typing import final
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import betainc, gammaln, ndtri
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from dualgp._numerics.arrays import require
 from dualgp.likelihoods import quadrature
-from dualgp.likelihoods.base import LOG_LINK_RADIUS, AbstractLikelihood, require_scalars
+from dualgp.likelihoods.base import LOG_LINK_RADIUS, AbstractLikelihood, AbstractLogLinked
 from dualgp.likelihoods.links import LINKS, log_sigmoid
 from dualgp.likelihoods.predictive import Row
 from dualgp.likelihoods.quadrature import Bend, Number, Scalar
@@ -16,16 +18,22 @@ from dualgp.likelihoods.quantiles import average_over_log_gamma, invert_cdf, nor
 from dualgp.parameters import Learnable, PositiveReal, learnable
 
 
+@final
 class StudentT(AbstractLikelihood):
-    """y = f + scale * t, where t has heavy tails, so that outliers barely move the fit."""
+    """y = f + scale * t, where t has heavy tails, so that outliers barely move the fit.
 
-    degrees_of_freedom: Learnable = learnable(PositiveReal, "degrees_of_freedom", default=4.0)
-    scale: Learnable = learnable(PositiveReal, "scale", default=1.0)
+    Args:
+        degrees_of_freedom: The fewer there are, the heavier the tails.
+        scale: The scale of the noise, in the units of y.
+    """
+
+    degrees_of_freedom: Learnable = learnable(
+        PositiveReal, "degrees_of_freedom", default=4.0, scalar=True
+    )
+    scale: Learnable = learnable(PositiveReal, "scale", default=1.0, scalar=True)
 
     noise_field = "scale"
-
-    def __check_init__(self) -> None:
-        require_scalars(self, "degrees_of_freedom", "scale")
+    _fixed_radius = np.inf
 
     def log_density(self, y: Row, f: Row) -> Scalar:
         half = self.degrees_of_freedom / 2
@@ -35,9 +43,6 @@ class StudentT(AbstractLikelihood):
 
     def conditional_sample(self, key: Array, f: Row) -> Row:
         return f + self.scale * jax.random.t(key, self.degrees_of_freedom)
-
-    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
-        return np.inf
 
     def _bend(self, y: Row, power: Number) -> Bend:
         degrees = self.degrees_of_freedom
@@ -63,24 +68,18 @@ class StudentT(AbstractLikelihood):
         return mean + invert_cdf(cdf, probability, guess, 0.3 * jnp.abs(guess))
 
 
-class Gamma(AbstractLikelihood):
-    """Positive y with mean exp(f) and variance exp(2f) / concentration."""
+@final
+class Gamma(AbstractLogLinked):
+    """Positive y with mean exp(f) and variance exp(2f) / concentration.
 
-    concentration: Learnable = learnable(PositiveReal, "concentration", default=1.0)
+    Args:
+        concentration: The shape parameter. The larger it is, the less noise there is.
+    """
 
-    log_concave = True
-
-    def __check_init__(self) -> None:
-        require_scalars(self, "concentration")
-
-    def log_density(self, y: Row, f: Row) -> Scalar:
-        return self._expected_log_density(y, f, jnp.zeros(()))
+    concentration: Learnable = learnable(PositiveReal, "concentration", default=1.0, scalar=True)
 
     def conditional_sample(self, key: Array, f: Row) -> Row:
         return jnp.exp(f) * jax.random.gamma(key, self.concentration) / self.concentration
-
-    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
-        return LOG_LINK_RADIUS
 
     def check_values(self, y: np.ndarray) -> None:
         super().check_values(y)
@@ -94,13 +93,6 @@ class Gamma(AbstractLikelihood):
         constant = shape * jnp.log(shape) - gammaln(shape) - jnp.log(y)
         return constant + shape * (log_ratio - jnp.exp(log_ratio + variance / 2))
 
-    def _mean(self, mean: Row, variance: Row) -> Row:
-        return jnp.exp(mean + variance / 2)
-
-    def _variance(self, mean: Row, variance: Row) -> Row:
-        relative = jnp.expm1(variance) + jnp.exp(variance) / self.concentration
-        return self._mean(mean, variance) ** 2 * relative
-
     def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
         def cdf(log_ratio: Scalar) -> Scalar:
             return average_over_log_gamma(
@@ -111,16 +103,19 @@ class Gamma(AbstractLikelihood):
         return jnp.exp(mean + invert_cdf(cdf, probability, ndtri(probability) * spread, spread / 2))
 
 
+@final
 class Beta(AbstractLikelihood):
     """A proportion with mean p = sigmoid(f) and variance p (1 - p) / (1 + concentration).
 
     This is the beta regression of Ferrari and Cribari-Neto (2004).
+
+    Args:
+        concentration: The sum of the two shape parameters.
     """
 
-    concentration: Learnable = learnable(PositiveReal, "concentration", default=10.0)
+    concentration: Learnable = learnable(PositiveReal, "concentration", default=10.0, scalar=True)
 
-    def __check_init__(self) -> None:
-        require_scalars(self, "concentration")
+    _fixed_radius = LOG_LINK_RADIUS
 
     def log_density(self, y: Row, f: Row) -> Scalar:
         a, b = self._shapes(f)
@@ -133,9 +128,6 @@ class Beta(AbstractLikelihood):
         draw = jax.random.beta(key, *self._shapes(f))
         # A draw that rounds to 0 or 1 would be refused as data.
         return jnp.clip(draw, np.finfo(float).tiny, 1 - np.finfo(float).epsneg)
-
-    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
-        return LOG_LINK_RADIUS
 
     def check_values(self, y: np.ndarray) -> None:
         super().check_values(y)

@@ -1,61 +1,58 @@
 """Counts: of events at a rate exp(f), or of successes in a known number of trials."""
 
-from typing import Any
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, ndtri
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from dualgp._numerics.arrays import ArrayLike, as_float, is_traced, require
-from dualgp.likelihoods.base import (
-    LOG_LINK_RADIUS,
-    AbstractLikelihood,
-    draw_latent,
-    require_counts,
-    require_scalars,
-)
+from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, is_traced, require
+from dualgp.distributions import SupportsMoments
+from dualgp.likelihoods.base import AbstractLikelihood, AbstractLogLinked, draw_latent
 from dualgp.likelihoods.links import LINKS, AbstractLink, log_sigmoid, require_link
 from dualgp.likelihoods.predictive import Predictive, Row
 from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar, average
 from dualgp.likelihoods.quantiles import average_over_log_gamma, invert_cdf, normal_step
 from dualgp.parameters import Learnable, PositiveReal, learnable
 
-_RATE_REMEDY = "For a rate, pass the count as y and the log of the exposure as Dataset's offset."
 
+class AbstractEventCount(AbstractLogLinked):
+    """The number of events that happen at a rate exp(f)."""
 
-class Poisson(AbstractLikelihood):
-    """Counts with mean and variance exp(f)."""
-
-    log_concave = True
     discrete = True
 
-    def log_density(self, y: Row, f: Row) -> Scalar:
-        return self._expected_log_density(y, f, jnp.zeros(()))
+    def check_values(self, y: np.ndarray) -> None:
+        remedy = "For a rate, pass the count as y and the log of the exposure as Dataset's offset."
+        require_counts("y", y, remedy)
+
+
+@final
+class Poisson(AbstractEventCount):
+    """Counts with mean and variance exp(f).
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> latent = gp.distributions.Marginals(jax.numpy.zeros(1), jax.numpy.full(1, 2.0))
+        >>> print(gp.likelihoods.Poisson()(latent).mean.round(3))
+        [2.718]
+    """
+
+    def _dispersion(self) -> Number:
+        return 0.0
 
     def conditional_sample(self, key: Array, f: Row) -> Row:
         return _draw_poisson(key, jnp.exp(f))
-
-    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
-        return LOG_LINK_RADIUS
-
-    def check_values(self, y: np.ndarray) -> None:
-        require_counts("y", y, _RATE_REMEDY)
 
     def _bend(self, y: Row, power: Number) -> Bend:
         return Bend(jnp.log(y + 1 / power), 1.5, 28)
 
     def _expected_log_density(self, y: Row, mean: Row, variance: Row) -> Scalar:
         return y * mean - jnp.exp(mean + variance / 2) - gammaln(y + 1)
-
-    def _mean(self, mean: Row, variance: Row) -> Row:
-        return jnp.exp(mean + variance / 2)
-
-    def _variance(self, mean: Row, variance: Row) -> Row:
-        rate = self._mean(mean, variance)
-        return rate + rate**2 * jnp.expm1(variance)
 
     def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
         def cdf(y: Scalar) -> Scalar:
@@ -66,16 +63,15 @@ class Poisson(AbstractLikelihood):
         return _count_quantile(cdf, probability, mean, variance)
 
 
-class NegativeBinomial(AbstractLikelihood):
-    """Overdispersed counts, with mean μ = exp(f) and variance μ + μ² / concentration."""
+@final
+class NegativeBinomial(AbstractEventCount):
+    """Overdispersed counts, with mean μ = exp(f) and variance μ + μ² / concentration.
 
-    concentration: Learnable = learnable(PositiveReal, "concentration", default=1.0)
+    Args:
+        concentration: The larger it is, the closer the counts are to Poisson.
+    """
 
-    log_concave = True
-    discrete = True
-
-    def __check_init__(self) -> None:
-        require_scalars(self, "concentration")
+    concentration: Learnable = learnable(PositiveReal, "concentration", default=1.0, scalar=True)
 
     def log_density(self, y: Row, f: Row) -> Scalar:
         r = self.concentration
@@ -88,22 +84,9 @@ class NegativeBinomial(AbstractLikelihood):
         factor = jax.random.gamma(rate_key, self.concentration) / self.concentration
         return _draw_poisson(key, factor * jnp.exp(f))
 
-    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
-        return LOG_LINK_RADIUS
-
-    def check_values(self, y: np.ndarray) -> None:
-        require_counts("y", y, _RATE_REMEDY)
-
     def _bend(self, y: Row, power: Number) -> Bend:
         bend = LINKS["logit"].bend(power * y, power * self.concentration)
         return bend._replace(location=bend.location + jnp.log(self.concentration))
-
-    def _mean(self, mean: Row, variance: Row) -> Row:
-        return jnp.exp(mean + variance / 2)
-
-    def _variance(self, mean: Row, variance: Row) -> Row:
-        rate = self._mean(mean, variance)
-        return rate + rate**2 * (jnp.expm1(variance) + jnp.exp(variance) / self.concentration)
 
     def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
         r = self.concentration
@@ -114,28 +97,34 @@ class NegativeBinomial(AbstractLikelihood):
         return _count_quantile(cdf, probability, mean, variance + jnp.log1p(1 / r))
 
 
+@final
 class Binomial(AbstractLikelihood):
-    """Successes in independent trials. y has two columns: successes, then trials."""
+    """Successes in independent trials. y has two columns: successes, then trials.
 
-    link: Any = eqx.field(static=True, default="logit")
+    Args:
+        link: The map F from f to a probability: `"logit"` or `"probit"`.
+    """
+
+    link: str = eqx.field(static=True, default="logit", converter=require_link)
 
     num_target_columns = 2
     log_concave = True
     discrete = True
-
-    def __check_init__(self) -> None:
-        require_link(self.link)
+    _fixed_radius = np.inf
+    _columns_remedy = "Pass np.column_stack([successes, trials]), or use Bernoulli for one trial."
 
     def log_density(self, y: Row, f: Row) -> Scalar:
         successes, failures, log_cdf = y[0], y[1] - y[0], LINKS[self.link].log_cdf
         constant = gammaln(y[1] + 1) - gammaln(successes + 1) - gammaln(failures + 1)
         return constant + successes * log_cdf(f) + failures * log_cdf(-f)
 
-    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
-        return np.inf
+    def __call__(self, latent: SupportsMoments, trials: ArrayLike = 1) -> Predictive:
+        """The distribution of the number of successes.
 
-    def __call__(self, latent: Any, trials: ArrayLike = 1) -> Predictive:
-        """The distribution of the successes in `trials`: one number, or one for each row."""
+        Args:
+            latent: Such as `q(X)`, or a `Marginals`.
+            trials: One number of trials, or one for each row.
+        """
         mean, variance = self._latent_rows(latent.mean, latent.variance)
         trials = as_float("trials", trials)
         if trials.shape not in ((), (1,), (len(mean),), (len(mean), 1)):
@@ -143,12 +132,8 @@ class Binomial(AbstractLikelihood):
                 f"trials has shape {trials.shape}, but there are {len(mean)} rows. "
                 "Pass one number, or one for each row."
             )
-        if not is_traced(trials):
-            require_counts("trials", trials, "")
+        require_counts("trials", trials)
         return Predictive(self, mean, variance, (trials.reshape(-1) * np.ones(len(mean)),))
-
-    def _describe_columns(self) -> str:
-        return "Pass np.column_stack([successes, trials]), or use Bernoulli for single trials."
 
     def check_values(self, y: np.ndarray) -> None:
         require_counts("y", y, "Its columns are successes and trials, not proportions.")
@@ -180,6 +165,12 @@ class Binomial(AbstractLikelihood):
     def _sample(self, key: Array, mean: Row, variance: Row, trials: Number = 1.0) -> Row:
         key, f = draw_latent(key, mean, variance)
         return jax.random.binomial(key, trials, jnp.exp(LINKS[self.link].log_cdf(f)))
+
+
+def require_counts(name: str, values: AnyArray, remedy: str = "") -> None:
+    if not is_traced(values):
+        whole = np.isfinite(values) & (values >= 0) & (values == np.round(values))
+        require(name, values, whole, "whole numbers of at least 0", remedy)
 
 
 def _below_beta(link: AbstractLink, a: Scalar, b: Scalar, mean: Scalar, variance: Scalar) -> Scalar:

@@ -1,46 +1,64 @@
 """Gaussian noise, of a fixed size or of a size that is itself a latent function."""
 
-from typing import Any
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
-from jaxtyping import Array, Float
+from jaxtyping import Array
+from paramax import AbstractUnwrappable
 
-from dualgp._numerics.arrays import ArrayLike, as_float, require, require_count
+from dualgp._numerics.arrays import Integer, as_float, require, require_count
 from dualgp.likelihoods import quadrature
-from dualgp.likelihoods.base import (
-    LOG_LINK_RADIUS,
-    AbstractLikelihood,
-    parameter_shape,
-    require_scalars,
-)
+from dualgp.likelihoods.base import LOG_LINK_RADIUS, AbstractLikelihood
 from dualgp.likelihoods.predictive import Row
 from dualgp.likelihoods.quadrature import Bend, Number, Scalar
 from dualgp.likelihoods.quantiles import invert_cdf, normal_step
-from dualgp.parameters import Learnable, PositiveReal, is_wrapper, learnable
+from dualgp.parameters import (
+    Learnable,
+    ParameterLike,
+    PositiveReal,
+    learnable,
+    parameter_shape,
+)
 
 
 def _log_normal(squared_error: Array, variance: Array) -> Array:
     return -0.5 * (jnp.log(2 * np.pi * variance) + squared_error / variance)
 
 
+@final
 class Gaussian(AbstractLikelihood):
-    """y = f + noise. With several outputs, each has its own f and noise, and NaN is missing."""
+    """y = f + noise. With several outputs, each has its own f and noise, and NaN is missing.
+
+    Args:
+        obs_stddev: The standard deviation of the noise: one number, or one per output.
+        num_outputs: The number of columns of y.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> latent = gp.distributions.Marginals(jax.numpy.zeros(1), jax.numpy.ones(1))
+        >>> print(gp.likelihoods.Gaussian(obs_stddev=0.5)(latent).variance)
+        [1.25]
+    """
 
     num_outputs: int = eqx.field(static=True)
     obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev")
 
-    _is_gaussian = True
     noise_field = "obs_stddev"
     log_concave = True
+    _is_gaussian = True
+    _fixed_radius = np.inf
+    _columns_remedy = "Pass one column for each output, and set num_outputs to match."
 
-    def __init__(self, obs_stddev: ArrayLike = 1.0, num_outputs: Any = 1):
+    def __init__(self, obs_stddev: ParameterLike = 1.0, num_outputs: Integer = 1):
         self.num_outputs = require_count("num_outputs", num_outputs)
         shape = (self.num_outputs,) if self.num_outputs > 1 else ()
-        if not is_wrapper(obs_stddev):
+        if not isinstance(obs_stddev, AbstractUnwrappable):
             obs_stddev = as_float("obs_stddev", obs_stddev)
             if obs_stddev.size == 1:
                 obs_stddev = obs_stddev.reshape(()) * np.ones(shape)
@@ -53,15 +71,13 @@ class Gaussian(AbstractLikelihood):
         self.obs_stddev = obs_stddev
 
     @property
-    def num_latents(self) -> int:
+    def num_latents(self) -> int:  # type: ignore[override]
         return self.num_outputs
 
-    @property
-    def num_target_columns(self) -> int:
-        return self.num_outputs
+    num_target_columns = num_latents  # type: ignore[assignment]
 
     @property
-    def shares_kernel(self) -> bool:
+    def shares_kernel(self) -> bool:  # type: ignore[override]
         return self.num_outputs == 1
 
     def log_density(self, y: Row, f: Row) -> Scalar:
@@ -69,12 +85,6 @@ class Gaussian(AbstractLikelihood):
 
     def conditional_sample(self, key: Array, f: Row) -> Row:
         return f + self.obs_stddev * jax.random.normal(key, f.shape)
-
-    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> float:
-        return np.inf
-
-    def _describe_columns(self) -> str:
-        return "Pass one column for each output, and set Gaussian(num_outputs=...) to match."
 
     def check_values(self, y: np.ndarray) -> None:
         if self.num_outputs == 1:
@@ -109,30 +119,29 @@ class Gaussian(AbstractLikelihood):
         return mean + ndtri(probability) * jnp.sqrt(self._variance(mean, variance))
 
 
+@final
 class HeteroscedasticGaussian(AbstractLikelihood):
     """y ~ N(f[0], obs_stddev² exp(f[1])) (Lázaro-Gredilla and Titsias 2011).
 
     `obs_stddev` carries the units of y, so that the second latent function stays near zero.
+
+    Args:
+        obs_stddev: The standard deviation of the noise where f[1] is zero.
     """
 
-    obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev", default=1.0)
+    obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev", default=1.0, scalar=True)
 
     num_latents = 2
     noise_field = "obs_stddev"
     shares_kernel = False
     log_concave = True
-
-    def __check_init__(self) -> None:
-        require_scalars(self, "obs_stddev")
+    _fixed_radius = (np.inf, LOG_LINK_RADIUS)
 
     def log_density(self, y: Row, f: Row) -> Scalar:
         return self._expected_log_density(y, f, jnp.zeros(2))
 
     def conditional_sample(self, key: Array, f: Row) -> Row:
         return f[0] + jnp.sqrt(self._noise(f[1])) * jax.random.normal(key)
-
-    def trust_radius(self, prior_stddev: Float[Array, " L"]) -> Row:
-        return jnp.array([np.inf, LOG_LINK_RADIUS])
 
     def _noise(self, log_factor: Scalar) -> Scalar:
         # The clip keeps far-flung quadrature nodes from giving 0 / 0.

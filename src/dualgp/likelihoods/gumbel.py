@@ -63,8 +63,8 @@ def _value_and_gradient(mean: Array, variance: Array) -> tuple[Array, Array, Arr
     cdf, pdf = _noisy_cdf_and_pdf(_COARSE, t, mean[:, None], variance[:, None])
     all_below, hazard = jnp.prod(cdf, axis=0), pdf / cdf
     value = low + jnp.sum(weights * (1 - all_below)) - _COARSE[:, 0] @ _COARSE[:, 1]
-    wins = weights * all_below * hazard
-    ties = wins * (jnp.sum(hazard, axis=0) - hazard)
+    wins = (weights * all_below)[None] * hazard
+    ties = wins * (jnp.sum(hazard, axis=0)[None] - hazard)
     wins = jnp.sum(wins, axis=1)
     return value, wins / jnp.sum(wins), 0.5 * jnp.sum(ties, axis=1)
 
@@ -74,8 +74,9 @@ def log_expected_softmax(
 ) -> Float[Array, " K"]:
     """log E[softmax(f)] for f ~ N(mean, diag(variance))."""
     _, t, weights = _nodes(mean, variance, below=6.0, above=6.0, tail=12.0, num_nodes=64)
-    cdf, pdf = jax.lax.map(lambda one: _noisy_cdf_and_pdf(_FINE, t, *one), (mean, variance))
-    wins = jnp.sum(weights * jnp.prod(cdf, axis=0) * pdf / cdf, axis=1)
+    columns = mean[:, None], variance[:, None]
+    cdf, pdf = jax.lax.map(lambda one: _noisy_cdf_and_pdf(_FINE, t, *one), columns)
+    wins = jnp.sum((weights * jnp.prod(cdf, axis=0))[None] * pdf / cdf, axis=1)
     log_probs = jnp.log(jnp.maximum(wins / jnp.sum(wins), 1e-300))
     # The mixture's tail is too light beyond 30 nats, where Jensen's lower bound does better.
     bound = mean - expected_logsumexp(mean, variance)
@@ -86,9 +87,9 @@ def _noisy_cdf_and_pdf(
     mixture: np.ndarray, t: Array, mean: Array, variance: Array
 ) -> tuple[Array, Array]:
     """The distribution of f plus Gumbel noise, at `t`. The first is never quite zero."""
-    weight, shift, spread = mixture.T.reshape(3, -1, *(1,) * max(mean.ndim, 1))
-    precision = jnp.sqrt(1 / (variance + spread))
-    z = (t - (mean + shift)) * precision
+    weight, shift, spread = mixture.T.reshape(3, -1, *(1,) * mean.ndim)
+    precision = jnp.sqrt(1 / (variance[None] + spread))
+    z = (jnp.expand_dims(t, range(mean.ndim)) - (mean[None] + shift)) * precision
     cdf = jnp.sum(weight * normal_cdf(z, degree=8), axis=0)
     return cdf + 1e-100, jnp.sum(weight / ROOT_TWO_PI * precision * jnp.exp(-0.5 * z**2), axis=0)
 

@@ -156,6 +156,7 @@ class Probit(AbstractLink):
 LINKS: dict[str, AbstractLink] = {"logit": Logit(), "probit": Probit()}
 
 
-def require_link(link: object) -> None:
+def require_link(link: str) -> str:
     if not isinstance(link, str) or link not in LINKS:
         raise ValueError(f"link must be 'logit' or 'probit', but got {link!r}.")
+    return link

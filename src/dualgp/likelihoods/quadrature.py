@@ -7,7 +7,7 @@ is accurate wherever its nodes lie, and so are its derivatives with the nodes he
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,13 @@ from scipy.special import ndtri
 
 Scalar: TypeAlias = Float[Array, ""]
 Number: TypeAlias = Scalar | float
-Function: TypeAlias = Callable[[Any], Any]
+Function: TypeAlias = Callable[[Array], Array]
 Rule: TypeAlias = tuple[Float[Array, " Q"], Float[Array, " Q"]]
 
 _REACH = 7.0  # Standard deviations. The Gaussian has 3e-12 of its mass beyond.
 _DEPTH = 36.0  # Nats below its peak at which a density is lost in rounding.
 _FIRST_PANELS, _MAX_PANELS = 12, 44
+_MOST_LATENTS_FOR_LINES = 4
 
 
 class Bend(NamedTuple):
@@ -34,8 +35,8 @@ class Bend(NamedTuple):
     Without one, `location` is only a guess, and the nodes are placed by adaptive subdivision.
     """
 
-    location: Any
-    width: Any = None
+    location: Number
+    width: Number | None = None
     num_nodes: int = 36
 
 
@@ -49,7 +50,7 @@ def expectation(function: Function, mean: Scalar, variance: Scalar, bend: Bend) 
             return (function(mean + stddev * z) - at_mean) * jnp.exp(-0.5 * z**2)
 
         low, high = _reach(integrand)
-        z, weights = _adaptive(integrand, low, high, (bend.location - mean) / stddev)
+        z, weights = _adaptive(integrand, _edges(low, high, (bend.location - mean) / stddev))
     else:
         stddev = _stddev(variance, 1e-13 * bend.width**2)
         z, weights = _clustered(-_REACH, _REACH, _standardise(bend, mean, stddev))
@@ -73,7 +74,8 @@ def log_expectation(log_function: Function, mean: Scalar, variance: Scalar, bend
 
     low, high, peak = _bulk(log_product, bend.location)
     if bend.width is None:
-        z, weights = _adaptive(lambda z: jnp.exp(log_product(z) - peak), low, high, bend.location)
+        edges = _edges(low, high, bend.location)
+        z, weights = _adaptive(lambda z: jnp.exp(log_product(z) - peak), edges)
     else:
         # The interval is longer than an expectation's, and EP divides errors by its power.
         z, weights = _clustered(low, high, bend._replace(num_nodes=2 * bend.num_nodes))
@@ -91,7 +93,7 @@ def average(function: Function, log_density: Function, step: Number) -> Scalar:
     """
     low, high, peak = _bulk(log_density, 0.0)
     z, weights = _adaptive(
-        lambda z: jnp.exp(log_density(z) - peak) * (1 + function(z)), low, high, step
+        lambda z: jnp.exp(log_density(z) - peak) * (1 + function(z)), _edges(low, high, step)
     )
     weights *= jnp.exp(jax.vmap(log_density)(z) - peak)
     return jnp.sum(weights * jax.vmap(function)(z)) / jnp.sum(weights)
@@ -99,21 +101,107 @@ def average(function: Function, log_density: Function, step: Number) -> Scalar:
 
 def cubature(mean: Float[Array, " L"], variance: Float[Array, " L"]) -> tuple[Array, np.ndarray]:
     """Fixed nodes `(Q, L)` and weights `(Q,)` for independent Gaussians."""
-    z, weights = _standard_cubature(len(mean))
-    return mean + _stddev(variance, 1e-20) * z, weights
+    z, weights = _standard_cubature(len(mean), 4096)
+    return mean[None] + _stddev(variance, 1e-20)[None] * z, weights
+
+
+def log_cubature(log_function: Function, mean: Array, variance: Array, suspect: Number) -> Scalar:
+    """`log_expectation` for independent Gaussians, where f[0] may have a spike at `suspect`.
+
+    A fixed grid serves if a turned copy of it agrees. If not, the density is sharp: it confines f
+    to a thin ridge, which may curve or branch. An adaptive rule then runs along slanted lines,
+    which cross such ridges, and leaves a far smoother function to integrate across the lines.
+    That costs hundreds of grids, so map this over rows with `lax.map`, which can skip it.
+    """
+    size, stddev = len(mean), _stddev(variance, 1e-20)
+    # An orthonormal basis whose first vector lies in no ridge of one latent, a sum or a difference.
+    basis = np.linalg.qr(np.column_stack([0.7 ** np.arange(size), np.eye(size)[:, 1:]]))[0]
+    nodes, weights = _standard_cubature(size, 4096)
+
+    def at(z: Array) -> Scalar:
+        return log_function(mean + stddev * z)
+
+    @jax.jit  # Traced once, though the rule across the lines calls it from several places.
+    def along_line(across: Array) -> Scalar:
+        origin = basis[:, 1:] @ jnp.atleast_1d(across)
+        cut = ((suspect - mean[0]) / stddev[0] - origin[0]) / basis[0, 0]
+        return _log_line(lambda t: at(origin + t * basis[:, 0]), cut)
+
+    def sharp() -> Scalar:
+        if size > _MOST_LATENTS_FOR_LINES:
+            return _log_recentred(at, size, 4096)
+        return (
+            _log_line(along_line, 0.0) if size == 2 else _log_recentred(along_line, size - 1, 256)
+        )
+
+    plain, turned = (jax.nn.logsumexp(jax.vmap(at)(z), b=weights) for z in (nodes, nodes @ basis))
+    return jax.lax.cond(jnp.abs(plain - turned) > 1e-5, sharp, lambda: plain)
+
+
+def _log_line(log_function: Function, suspect: Number) -> Scalar:
+    """log E[exp(log_function(z))] for z ~ N(0, 1), where the product may have several peaks."""
+
+    def log_product(z: Scalar) -> Scalar:
+        return log_function(z) - 0.5 * (z**2 + np.log(2 * np.pi))
+
+    suspect = stop_gradient(suspect)
+    low, high, peak = _bulk(log_product, suspect)
+    # The zoom may pass over a second peak, so the whole Gaussian has panels too.
+    whole = jnp.linspace(jnp.minimum(low, -_REACH), jnp.maximum(high, _REACH), 7)
+    edges = jnp.hstack([whole, jnp.linspace(low, high, 5), jnp.clip(suspect, whole[0], whole[-1])])
+    z, weights = _adaptive(lambda z: log_product(z) - peak, jnp.sort(edges), in_logs=True)
+    return jax.nn.logsumexp(jax.vmap(log_product)(z), b=weights)
+
+
+def _log_recentred(log_function: Function, size: int, num_nodes: int) -> Scalar:
+    """log E[exp(log_function(z))] for z ~ N(0, I), by a cubature moved to the product's moments."""
+
+    def log_ratios(centre: Array, root: Array, nodes: np.ndarray) -> Array:
+        z = centre[None] + nodes @ root.T
+        log_volume = jnp.sum(jnp.log(jnp.diag(root)))
+        return jax.vmap(log_function)(z) + jnp.sum(nodes**2 - z**2, axis=1) / 2 + log_volume
+
+    def move(state: tuple) -> tuple:
+        centre, root, _, count = state
+        nodes, weights = _standard_cubature(size, num_nodes // 4)
+        ratios = jnp.maximum(stop_gradient(log_ratios(centre, root, nodes)), -1e300)
+        # Tempered, so that many nodes keep some weight however far off or narrow the product is.
+        power = 6 / jnp.maximum(6, jnp.max(ratios) - jnp.median(ratios))
+        weights = jax.nn.softmax(power * ratios + np.log(weights))
+        shift = weights @ nodes
+        spread = (nodes.T * weights[None]) @ nodes - jnp.outer(shift, shift) + 0.01 * jnp.eye(size)
+        going = (shift @ shift + jnp.sum((spread - jnp.eye(size)) ** 2) > 0.1) & (
+            count < 8 * size**2
+        )
+        return centre + root @ shift, root @ _cholesky(spread), going, count + 1
+
+    start = (jnp.zeros(size), jnp.eye(size), jnp.array(True), 0)
+    centre, root, _, _ = jax.lax.while_loop(lambda state: state[2], move, start)
+    nodes, weights = _standard_cubature(size, num_nodes)
+    return jax.nn.logsumexp(log_ratios(centre, root, nodes) + np.log(weights))
+
+
+def _cholesky(matrix: Array) -> Array:
+    """In plain JAX, because LAPACK calls that are batched over many rows can deadlock."""
+
+    def eliminate(rest: Array, i: Array) -> tuple[Array, Array]:
+        column = rest[i] / jnp.sqrt(rest[i, i])
+        return rest - jnp.outer(column, column), column
+
+    return jnp.tril(jax.lax.scan(eliminate, matrix, jnp.arange(len(matrix)))[1].T)
 
 
 @functools.cache
-def _standard_cubature(dimension: int) -> tuple[np.ndarray, np.ndarray]:
+def _standard_cubature(dimension: int, num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """A product of Gauss-Hermite rules while that is affordable, and Sobol points beyond."""
-    order = min(32, int(4100 ** (1 / dimension)))
+    order = min(32, int((num_nodes + 0.5) ** (1 / dimension)))
     if order >= 4:
         z, weights = hermite_e.hermegauss(order)
         index = np.indices((order,) * dimension).reshape(dimension, -1).T
         return z[index], np.prod(weights[index] / weights.sum(), axis=1)
     from scipy.stats import qmc  # Takes half a second to import, and is seldom needed.
 
-    z = ndtri(qmc.Sobol(dimension, seed=0).random(4096))
+    z = ndtri(qmc.Sobol(dimension, seed=0).random(num_nodes))
     z = np.concatenate([z, -z])
     # With exactly unit covariance, the rule is exact for cubics.
     z = np.linalg.solve(np.linalg.cholesky(z.T @ z / len(z)), z.T).T
@@ -140,7 +228,7 @@ def _standardise(bend: Bend, mean: Scalar, stddev: Scalar) -> Bend:
     return Bend(stop_gradient((bend.location - mean) / stddev), width, bend.num_nodes)
 
 
-def _probe(function: Function, points: Any) -> Array:
+def _probe(function: Function, points: Array | np.ndarray) -> Array:
     return stop_gradient(jax.vmap(function)(stop_gradient(jnp.asarray(points))))
 
 
@@ -151,6 +239,7 @@ def _clustered(low: Number, high: Number, bend: Bend) -> Rule:
     needed grows only with the logarithm of the interval's length over the bend's width. The error
     falls exponentially with that number (Trefethen and Weideman 2014).
     """
+    assert bend.width is not None
     far = (high - low) / 5
     ratio = jnp.sqrt(1 / (1 + (far / bend.width) ** 2))
     location = jnp.clip(bend.location, low - 4 * far, high + 4 * far)
@@ -222,18 +311,36 @@ def _panel_rules() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return (np.concatenate([gauss, lobatto]) + 1) / 2, gauss_weights / 2, difference / 2
 
 
-def _adaptive(integrand: Function, low: Scalar, high: Scalar, cut: Number) -> Rule:
-    """Gauss-Legendre panels, first cut at `cut` and then by halving the worst until all are good.
+def _edges(low: Scalar, high: Scalar, cut: Number) -> Array:
+    """Evenly spaced edges for the first panels, with `cut` in place of the nearest inner one."""
+    index, cut = np.arange(_FIRST_PANELS + 1), stop_gradient(cut)
+    nearest = jnp.clip(jnp.round((cut - low) / (high - low) * _FIRST_PANELS), 1, _FIRST_PANELS - 1)
+    is_cut = (index == nearest) & (low < cut) & (cut < high)
+    return jnp.where(is_cut, cut, low + (high - low) * (index / _FIRST_PANELS))
 
-    A panel's error is its gap to a Lobatto rule, which also sees a kink next to either end.
+
+def _adaptive(integrand: Function, edges: Array, in_logs: bool = False) -> Rule:
+    """Gauss-Legendre panels, first between `edges` and then halving the worst until all are good.
+
+    A panel's error is its gap to a Lobatto rule, which also sees a kink next to either end. An
+    integrand given `in_logs` also betrays a peak that is too narrow to touch any node.
     """
     nodes, gauss, difference = _panel_rules()
     slots = np.arange(_MAX_PANELS)
 
     def assess(left: Array, right: Array) -> tuple[Array, Array]:
-        z = left[:, None] + (right - left)[:, None] * nodes
-        values = _probe(integrand, z.ravel()).reshape(z.shape) * (right - left)[:, None]
-        return jnp.abs(jnp.sum(values * difference, axis=1)), jnp.sum(jnp.abs(values)) / len(nodes)
+        width = right - left
+        z = left[:, None] + width[:, None] * nodes[None]
+        values, hidden = _probe(integrand, z.ravel()).reshape(z.shape), jnp.zeros(())
+        if in_logs:
+            # A peak rises above the best node by less than that node does above the third best.
+            best = third = jnp.max(values, axis=1)
+            for _ in range(2):
+                third = jnp.max(values, axis=1, where=values < third[:, None], initial=-1e300)
+            hidden = jnp.where(best - third > 2, jnp.exp(jnp.minimum(2 * best - third, 600)), 0.0)
+            values = jnp.exp(jnp.minimum(values, 600))
+        errors = width * (jnp.abs(jnp.sum(values * difference[None], axis=1)) + hidden)
+        return errors, jnp.sum(width[:, None] * jnp.abs(values)) / len(nodes)
 
     def split(state: tuple) -> tuple:
         left, right, errors, size, count = state
@@ -249,20 +356,18 @@ def _adaptive(integrand: Function, low: Scalar, high: Scalar, cut: Number) -> Ru
 
     def unfinished(state: tuple) -> Array:
         _, _, errors, size, count = state
-        return (jnp.max(errors) > 1e-10 * size) & (count < _MAX_PANELS)
+        return (jnp.max(errors) > (1e-7 if in_logs else 1e-10) * size) & (count < _MAX_PANELS)
 
-    # The cut takes the place of the nearest inner edge.
-    edges = low + (high - low) * np.linspace(0.0, 1.0, _FIRST_PANELS + 1)
-    cut = stop_gradient(cut)
-    nearest = jnp.clip(jnp.round((cut - low) / (high - low) * _FIRST_PANELS), 1, _FIRST_PANELS - 1)
-    edges = jnp.where((slots[: len(edges)] == nearest) & (low < cut) & (cut < high), cut, edges)
     errors, size = assess(edges[:-1], edges[1:])
     # Spare panels have no width, and sit where the integrand is known to be tame.
     spare = (0, _MAX_PANELS - _FIRST_PANELS)
     left, right = (
-        jnp.pad(side, spare, constant_values=(low + high) / 2) for side in (edges[:-1], edges[1:])
+        jnp.pad(side, spare, constant_values=(edges[0] + edges[-1]) / 2)
+        for side in (edges[:-1], edges[1:])
     )
     start = (left, right, jnp.pad(errors, spare), size, _FIRST_PANELS)
     left, right, *_ = jax.lax.while_loop(unfinished, split, start)
     width = (right - left)[:, None]
-    return (left[:, None] + width * nodes[: len(gauss)]).ravel(), (width * gauss).ravel()
+    return (left[:, None] + width * nodes[None, : len(gauss)]).ravel(), (
+        width * gauss[None]
+    ).ravel()
