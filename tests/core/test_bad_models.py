@@ -55,8 +55,9 @@ CASES = {
     "dualgp.Dataset": lambda: elbo(build(), (X, Y)),
     "Optax optimiser": lambda: natgrads(optim=0.01),
     "dual_vector is frozen": lambda: natgrads(gp.freeze(build(), lambda q: q.dual_vector)),
-    "For any other loss": lambda: gp.fit_lbfgs(
-        model=build(), train_data=DATA, objective=lambda q, data: q.prior_kl()
+    "beta_floor cannot apply": lambda: natgrads(build(family=Moment), beta_floor=1e-8),
+    "beta_floor cannot apply here": lambda: natgrads(
+        objective=lambda q, data: q.prior_kl() + q.marginals(data.X)[1].sum(), beta_floor=0.1
     ),
     "power must be": lambda: gp.fit_ep(model=build(), train_data=DATA, power=0.0),
     "fit_ep needs the sites": lambda: gp.fit_ep(model=build(family=Moment), train_data=DATA),

@@ -101,7 +101,9 @@ def test_the_tight_bound_in_chunks_and_panels():
 
 def test_an_unrecognised_objective_gets_the_same_gradient():
     q, data = problem(Dual, "poisson")
-    q, info, gradient = training_gradient(q, data, lambda q, data: 1 - dual_elbo(q, data))
+    q, info, gradient = training_gradient(
+        q, data, lambda q, data: 1 - dual_elbo(q, data) + 0 * q.moments()[0][0, 0]
+    )
     value, expected = dense_gradient(q, data)
     assert 1 - info.loss == pytest.approx(float(value), abs=1e-10)
     assert gap(gradient, expected) < 1e-9

@@ -76,8 +76,8 @@ def two_processes(mesh, folder):
     setup = problem(FAMILIES.DualVariationalGaussian, gp.likelihoods.Gaussian())
     options = {**setup, "batch_size": BATCH - 1, "check_every": 4}
     expected = gp.fit_natgrads(num_iters=12, **options)
-    written, write = [], checkpoints.write
-    checkpoints.write = lambda *arguments: written.append(write(*arguments))
+    written, write = [], checkpoints.Checkpoint.write
+    checkpoints.Checkpoint.write = lambda *arguments: written.append(write(*arguments))
     options |= {"mesh": mesh, "checkpoint": folder / "run.npz", "verbose": True}
     # Only the second process asks to stop.
     _, stopped = gp.fit_natgrads(callback=lambda _: jax.process_index() == 1, **options)

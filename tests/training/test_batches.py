@@ -13,26 +13,25 @@ from dualgp.training.sources.shuffling import batches_per_epoch, seed_of, shuffl
 SEED = np.asarray(5, np.uint64)
 
 
-def test_every_epoch_visits_every_row_once_in_even_batches():
+def test_every_epoch_visits_every_row_and_no_batch_repeats_one():
     rng = np.random.default_rng(0)
     for num_rows in [*range(1, 70), *rng.integers(70, 50_000, 30).tolist()]:
         size = int(rng.integers(1, num_rows + 1))
         per_epoch = batches_per_epoch(num_rows, size)
         iterations = int(rng.integers(1000)) * per_epoch + np.arange(per_epoch)
-        index, factor = shuffled_rows(np, SEED, iterations, num_rows, size)
-        assert index.max() < num_rows
-        np.testing.assert_array_equal(np.sort(index[factor > 0]), np.arange(num_rows))
-        assert np.ptp((factor > 0).sum(1)) <= 1
+        index = shuffled_rows(np, SEED, iterations, num_rows, size)
+        np.testing.assert_array_equal(np.unique(index), np.arange(num_rows))
+        assert np.diff(np.sort(index, axis=1), axis=1).all()
+        assert np.bincount(index.astype(int).ravel()).max() <= 2
 
 
 @pytest.mark.parametrize(
-    ("num_rows", "size"), [(100, 10), (1600, 256), (10**6, 1000), (10**10, 64)]
+    ("num_rows", "size"), [(100, 10), (1600, 200), (10**6, 1000), (10**10, 64)]
 )
 def test_batches_of_sorted_rows_are_like_random_samples(num_rows, size):
-    index, factor = shuffled_rows(np, SEED, np.arange(4000), num_rows, size)
-    counts = (factor > 0).sum(1)
-    standard_error = np.sqrt((1 - counts / num_rows) / (12 * counts))
-    scores = (np.average((index + 0.5) / num_rows, 1, factor) - 0.5) / standard_error
+    index = shuffled_rows(np, SEED, np.arange(4000), num_rows, size)
+    standard_error = np.sqrt((1 - size / num_rows) / (12 * size))
+    scores = (np.mean((index + 0.5) / num_rows, 1) - 0.5) / standard_error
     assert stats.kstest(scores, "norm").pvalue > 1e-3
     assert abs(np.corrcoef(scores[1:], scores[:-1])[0, 1] + size / num_rows) < 0.07
 
@@ -45,11 +44,11 @@ def test_the_host_and_compiled_code_draw_the_same_rows():
 
 
 def test_weighted_batch_sums_equal_the_full_sum():
-    X, y = arrays()
-    weights = np.linspace(0, 2, NUM_ROWS)
+    X, y = arrays(num_rows=110)
+    weights = np.linspace(0, 2, 110)
     batches = shuffled(gp.Dataset(X, y, weights=weights, n_total=500), SEED, 10).batches
     rows = jax.jit(jax.vmap(lambda i: Rows.of(batches.at(i)).weight @ batches.at(i).y))
-    assert np.mean(rows(np.arange(11))) == pytest.approx(weights @ y * 500 / NUM_ROWS, rel=1e-12)
+    assert np.mean(rows(np.arange(11))) == pytest.approx(weights @ y * 500 / 110, rel=1e-12)
 
 
 def test_old_and_new_keys_agree():
@@ -93,8 +92,9 @@ def test_everything_else_reads_from_disk(tmp_path):
         assert_same(call(disk), call(memory), 1e-9)
 
 
-def test_data_on_disk_is_batched_by_default(tmp_path, monkeypatch):
-    monkeypatch.setattr(gp.training.fitting, "_BATCH_FROM_DISK", 10)
-    assert_same(
-        natgrads(train_data=on_disk(tmp_path, *arrays()), batch_size=None), natgrads(), 1e-9
-    )
+@pytest.mark.parametrize(("num_rows", "size"), [(2000, -1), (100_001, 1024)])
+def test_the_default_batch_does_not_depend_on_where_the_rows_are(tmp_path, num_rows, size):
+    X, y = arrays(num_rows=num_rows)
+    expected = natgrads(train_data=gp.Dataset(X, y), batch_size=size)
+    for data in (on_disk(tmp_path, X, y), gp.Dataset(X, y)):
+        assert_same(natgrads(train_data=data, batch_size=None), expected, 1e-9)

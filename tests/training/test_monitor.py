@@ -98,23 +98,22 @@ def test_early_stopping_returns_the_best_model_and_resumes(tmp_path):
         assert_same(natgrads(num_iters=2000, **options), (best, history))
 
 
-def test_ctrl_c_returns_the_model_so_far(tmp_path):
+def test_ctrl_c_stops_the_program_and_hands_over_the_model_so_far(tmp_path):
     def press(progress):
         if progress.iteration == 8:
             signal.default_int_handler(signal.SIGINT, None)
 
     options = {"checkpoint": tmp_path / "run.npz", "check_every": 4}
-    with pytest.warns(TrainingInterrupted, match="at iteration 8") as caught:
-        result = natgrads(callback=press, **options)
-    assert "dualgp" not in caught[0].filename.split("/")[-2:]
-    assert_same(result, natgrads(num_iters=8))
+    with pytest.raises(KeyboardInterrupt, match="at iteration 8") as caught:
+        natgrads(callback=press, **options)
+    assert_same((caught.value.model, caught.value.history), natgrads(num_iters=8))
     assert_same(natgrads(**options), natgrads())
 
 
 def test_a_check_that_ctrl_c_cut_short_is_made_on_resuming(tmp_path, monkeypatch):
     options = {"validation_data": gp.Dataset(*arrays(seed=1)), "check_every": 8}
     options["checkpoint"], seen = tmp_path / "run.npz", []
-    with monkeypatch.context() as patch, pytest.warns(TrainingInterrupted):
+    with monkeypatch.context() as patch, pytest.raises(TrainingInterrupted):
         patch.setattr(monitor, "_validation_loss", lambda *_: signal.default_int_handler(2, None))
         natgrads(**options)
     natgrads(callback=lambda progress: seen.append(progress.iteration), **options)
@@ -153,7 +152,7 @@ def test_the_progress_bar_in_a_notebook(monkeypatch):
         ({"check_every": 0}, "check_every must be an integer"),
         ({"patience": 0.5, "validation_data": gp.Dataset([0], [0])}, "patience must be an integer"),
         ({"patience": 3}, "but there is none"),
-        ({"verbos": 0}, "fit_natgrads has no argument 'verbos'"),
+        ({"verbos": 0}, "verbos"),
         ({"callback": [print]}, "callback must be a function"),
         ({"validation_data": arrays()}, r"validation_data must be a dualgp\.Dataset"),
         ({"num_iters": -1}, "num_iters must be an integer"),

@@ -111,7 +111,7 @@ def test_ctrl_c_in_the_iterator_loses_nothing(tmp_path, small_blocks):
     options = {"n_total": 10 * NUM_ROWS, "num_iters": None}
     expected = natgrads(train_data=generate(), **options)
     options["checkpoint"] = tmp_path / "run.npz"
-    with pytest.warns(TrainingInterrupted, match="iteration 40"):
+    with pytest.raises(TrainingInterrupted, match="iteration 40"):
         _, history = natgrads(train_data=generate(5), **options)
     assert_same(history, np.asarray(expected[1])[:40])
     assert_same(natgrads(train_data=generate(), **options), expected)

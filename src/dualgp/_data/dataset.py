@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from dualgp._data.tables import finite_table
-from dualgp._numerics.arrays import ArrayLike, as_float, is_traced, require, to_device
+from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, is_traced, require, to_device
 
 
 class Dataset(eqx.Module):
@@ -29,6 +29,7 @@ class Dataset(eqx.Module):
     n_total: Any
     is_batch: bool = eqx.field(static=True)
     mesh: Any = eqx.field(static=True)  # Set by training, when it splits the rows over devices.
+    padding: int = eqx.field(static=True, default=0)  # Rows at the end that only even that split.
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class Dataset(eqx.Module):
         self.X, self.y, self.weights, self.offset = map(kept.get, given)
         self.n_total = to_device(total)
         self.is_batch = n_total is not None and (is_traced(total) or bool(total != num_rows))
-        self.mesh = None
+        self.mesh, self.padding = None, 0
 
     @property
     def n(self) -> int:
@@ -96,16 +97,20 @@ class Dataset(eqx.Module):
         """NumPy views of the arrays, unless they are traced: indexing those compiles nothing."""
         return self if is_traced(self) else jax.tree.map(np.asarray, self)
 
-    def take(self, index: Any, factor: Any) -> "Dataset":
-        """The rows at `index`, with each one's share of the full sum multiplied by `factor`."""
-        rows = self.map_columns(lambda array: array[index].astype(np.float64, copy=False))
-        factor = factor * (index.shape[-1] / self.n)
-        return rows.replace(weights=factor if rows.weights is None else factor * rows.weights)
+    def take(self, index: AnyArray | slice) -> "Dataset":
+        """The rows at `index`, in float64. They stand for all of `n_total`."""
+        return self.map_columns(lambda array: array[index].astype(np.float64, copy=False))
+
+    def unpadded(self) -> "Dataset":
+        """The data as a user's own code should see it, wherever and however it is held."""
+        return self.take(slice(self.n - self.padding)).replace(mesh=None, padding=0)
 
     def padded(self, num_rows: int) -> "Dataset":
         """The same sum in `num_rows` rows, so that data of similar sizes share compiled code."""
         index = np.arange(num_rows)
-        return jax.device_put(self.on_host().take(index % self.n, index < self.n))
+        rows, factor = self.on_host().take(index % self.n), (index < self.n) * (num_rows / self.n)
+        weights = factor if rows.weights is None else factor * rows.weights
+        return jax.device_put(rows.replace(weights=weights))
 
 
 def _on_disk_or_copied(array: Any) -> Any:

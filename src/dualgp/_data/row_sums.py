@@ -28,7 +28,8 @@ class Rows(eqx.Module):
 
     @staticmethod
     def of(data: Dataset) -> "Rows":
-        weight = jnp.full(data.n, data.n_total / data.n)
+        count = data.n - data.padding
+        weight = jnp.pad(jnp.full(count, data.n_total / count), (0, data.padding))
         weight = weight if data.weights is None else weight * data.weights
         as_float = lambda array: jnp.asarray(array, jnp.float64)  # noqa: E731
         X, y, offset = jax.tree.map(as_float, (data.X, data.y, data.offset))

@@ -5,15 +5,15 @@ Turner, 2017), so the new rows' sites are added to them.
 """
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
+from paramax import AbstractUnwrappable
 
 from dualgp._data.dataset import Dataset
 from dualgp._data.row_sums import Rows
@@ -28,13 +28,14 @@ from dualgp._numerics.arrays import (
     require,
 )
 from dualgp._numerics.jit import compiled
-from dualgp._sparse.basis import Basis, Design, Projection
+from dualgp._sparse.basis import Basis, Design
 from dualgp._sparse.posterior import Posterior
-from dualgp._sparse.sites import RowSites, Sites
-from dualgp._sparse.terms import Variational
-from dualgp.natural_gradients.guard import Trial
-from dualgp.objectives.bounds import check_model_and_data, conjugate_sites
+from dualgp._sparse.sites import Sites
+from dualgp._sparse.terms import elbo_sites
+from dualgp.objectives.bounds import check_model_and_data
 from dualgp.parameters import is_wrapper
+from dualgp.variational_families.base import Family
+from dualgp.variational_families.dual import HoldSites
 
 _TOLERANCE = 1e-12  # In nats, as is the next.
 _NOTICEABLE = 1e-3
@@ -42,7 +43,9 @@ _MOST_STEPS = 1000
 _BLOCK_ROWS = 2**16
 
 
-def update(q: Any, new_data: Any, *, inducing_inputs: ArrayLike | None = None) -> Any:
+def update(
+    q: Family, new_data: Dataset, *, inducing_inputs: ArrayLike | AbstractUnwrappable | None = None
+) -> Family:
     """A copy of `q` that has also seen `new_data`, with the same hyperparameters.
 
     This is exact for Gaussian noise. For other likelihoods `q` acts as the prior of the new rows,
@@ -53,17 +56,27 @@ def update(q: Any, new_data: Any, *, inducing_inputs: ArrayLike | None = None) -
         new_data: Rows that `q` has not seen. Each counts as its weight, whatever `n_total` says.
         inducing_inputs: Any number of inducing inputs to move to first. Nothing is lost if they
             include the old ones.
+
+    Example:
+        >>> import jax, dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian(1.0)
+        >>> q = gp.variational_families.DualVariationalGaussian(model, [0.0])
+        >>> for y in (2.0, 4.0):
+        ...     q = gp.update(q, gp.Dataset([0.0], [y]))
+        >>> print(q.marginals([0.0])[0].round(3))
+        [2.]
     """
     check_model_and_data(q, new_data, "new_data")
     moved_to = None if inducing_inputs is None else _wrap_like(q.inducing_inputs, inducing_inputs)
-    for block in _blocks(new_data, q.model.likelihood.is_gaussian):
+    for block in _blocks(new_data, q.likelihood.is_gaussian):
         q, remaining = _update(q, block, moved_to)
         moved_to = None
         _check_converged(remaining)
     return q
 
 
-def _wrap_like(old: Any, new: ArrayLike) -> Any:
+def _wrap_like(old: PyTree, new: PyTree) -> PyTree:
     """The new inducing inputs in the old ones' wrapper, so that frozen ones stay frozen."""
     num_columns = jax.tree.leaves(old)[0].shape[-1]
     Z = as_inputs("inducing_inputs", paramax.unwrap(new) if is_wrapper(new) else new, num_columns)
@@ -84,9 +97,8 @@ def _blocks(data: Dataset, can_split: bool) -> Iterator[Dataset]:
         return
     host, size = data.on_host(), _BLOCK_ROWS if can_split else data.n
     for span in spans(data.n, size):
-        index = np.arange(span.start, span.stop)
-        block = host.take(index, np.ones(len(index)))
-        yield block.padded(bucket_size(block.n))
+        block = host.take(span)
+        yield block.replace(n_total=np.float64(block.n)).padded(bucket_size(block.n))
 
 
 def _check_converged(remaining: Array) -> None:
@@ -108,29 +120,20 @@ def _check_converged(remaining: Array) -> None:
 
 
 @compiled
-def _update(q: Any, data: Dataset, inducing_inputs: Any) -> tuple[Any, Array]:
+def _update(q: Family, data: Dataset, inducing_inputs: PyTree) -> tuple[PyTree, Array]:
     basis = q.hyperparameters().factorise()
     sites = q.sites(basis)
     if inducing_inputs is not None:
         q = eqx.tree_at(lambda q: q.inducing_inputs, q, inducing_inputs)
         old, basis = basis, q.hyperparameters().factorise()
-        sites = sites.transformed(_projection(old, basis))
-    if q.model.likelihood.is_gaussian:
-        sites, remaining = sites + conjugate_sites(Design(basis, Rows.of(data)))[1], jnp.zeros(())
+        sites = HoldSites().carry(sites, old, basis, _matches(basis.hyper.Z, old.hyper.Z))
+    if q.likelihood.is_gaussian:
+        sites, remaining = sites + elbo_sites(Design(basis, Rows.of(data)))[1], jnp.zeros(())
     else:
         sites, remaining = _converge((basis, Rows.of(data), sites))
     return q.with_sites(basis, sites), jnp.where(
         jnp.isfinite(sites.vector).all(), remaining, np.nan
     )
-
-
-def _projection(old: Basis, new: Basis) -> Float[Array, "K P M"]:
-    """The covariance of the new whitened inducing values with the old."""
-    prior, Z = new.hyper.model.prior, new.hyper.Z
-    # An inducing input that stays is the same variable, so it keeps its jitter and white noise.
-    nugget = jnp.diagonal(prior.jittered_gram(Z) - prior.cross(Z, Z), axis1=-2, axis2=-1)
-    cross = prior.cross(Z, old.hyper.Z) + nugget[..., None] * _matches(Z, old.hyper.Z)
-    return old.factor.solve(new.factor.solve(cross).mT).mT
 
 
 def _matches(new: Float[Array, "P D"], old: Float[Array, "M D"]) -> Bool[Array, "P M"]:
@@ -143,17 +146,14 @@ def _matches(new: Float[Array, "P D"], old: Float[Array, "M D"]) -> Bool[Array, 
     return equal(new, old) & (new_copy[:, None] == old_copy)
 
 
-def _evaluate(design: Design, old: Sites, posterior: Posterior) -> tuple[Array, Sites]:
+class _Step(eqx.Module):
+    target: Sites
+
+
+def _evaluate(design: Design, old: Sites, posterior: Posterior) -> tuple[Array, _Step]:
     """The bound, with `old` standing in for the earlier rows, and the sites that it asks for."""
-
-    def visit(rows: Rows, projection: Projection) -> tuple:
-        likelihood, moments = design.basis.hyper.model.likelihood, posterior.marginals(projection)
-        values, alpha, beta = Variational().derivatives(likelihood, rows, moments)
-        sites = RowSites.matching(moments.mean, alpha, beta).tie(rows, projection)
-        return (jnp.sum(rows.weight * values), sites), None
-
-    value, new = design.sum(visit)[0]
-    return value + old.expected_log(posterior) - posterior.kl(), old + new
+    value, new = elbo_sites(design, posterior)
+    return value + old.expected_log(posterior) - posterior.kl(), _Step(old + new)
 
 
 @eqx.filter_custom_jvp
@@ -162,12 +162,9 @@ def _converge(problem: tuple[Basis, Rows, Sites]) -> tuple[Sites, Array]:
     basis, rows, old = problem
     design = Design(basis, rows)
 
-    def evaluate(sites: Sites, posterior: Posterior) -> tuple[Array, Sites]:
-        return _evaluate(design, old, posterior)
-
-    posterior = old.posterior()
-    start = Trial(old, posterior, *evaluate(old, posterior))
-    end, remaining = ascend(design, start, evaluate, lambda target: target, _TOLERANCE, _MOST_STEPS)
+    end, remaining = ascend(
+        basis, old, lambda _, posterior: _evaluate(design, old, posterior), _TOLERANCE, _MOST_STEPS
+    )
     # Under jit nothing can be raised, and the old sites would pass for an answer.
     is_finite = jnp.isfinite(end.bound)
     return jax.tree.map(lambda part: jnp.where(is_finite, part, np.nan), end.sites), remaining
@@ -180,12 +177,12 @@ def _converge_jvp(primals: tuple, tangents: tuple) -> tuple:
 
     def step(problem: tuple, sites: Sites) -> Sites:
         basis, rows, old = problem
-        return _evaluate(Design(basis, rows), old, sites.posterior())[1]
+        return _evaluate(Design(basis, rows), old, sites.posterior())[1].target
 
     _, push = eqx.filter_jvp(lambda problem: step(problem, sites), primals, tangents)
     _, response = jax.linearize(lambda sites: step(primals[0], sites), sites)
 
-    def solve(operator: Any, right: Sites) -> Sites:
+    def solve(operator: Callable, right: Sites) -> Sites:
         return jax.scipy.sparse.linalg.gmres(operator, right, tol=1e-10, maxiter=20)[0]
 
     def unabsorbed(change: Sites) -> Sites:

@@ -1,7 +1,5 @@
 """Sparse power expectation propagation (Bui, Yan and Turner, 2017): a second rule for the sites."""
 
-from typing import Any, ClassVar
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,12 +8,15 @@ from jaxtyping import Array, Bool, Float
 
 from dualgp._data.row_sums import Rows
 from dualgp._inference.solvers import AbstractSolver, Solution, gap, relaxed_rate
-from dualgp._sparse.basis import Design, Projection
+from dualgp._numerics.arrays import AnyArray
+from dualgp._sparse.basis import Design, Hyperparameters, Projection
 from dualgp._sparse.one_pass import one_pass
 from dualgp._sparse.posterior import Moments, Posterior
 from dualgp._sparse.sites import RowSites, Sites
 from dualgp._sparse.terms import AbstractRowTerm
 from dualgp._sparse.transport import Linearisation
+from dualgp.likelihoods import AbstractLikelihood
+from dualgp.natural_gradients.ascent import Ascent
 from dualgp.variational_families.dual import HoldSites
 
 # Damping this heavy means that no fixed point with proper cavities is within reach.
@@ -34,40 +35,45 @@ class Cavity(eqx.Module):
     correction: Float[Array, " N"]
 
     @staticmethod
-    def of(rows: Rows, moments: Moments, power: Float[Array, ""]) -> "Cavity":
+    def of(rows: Rows, moments: Moments, power: AnyArray) -> "Cavity":
         shift, precision = rows.state.shift[:, 0], rows.state.precision[:, 0]
         mean, residual = moments.mean[0], moments.residual[0]
         variance = moments.variance[0] - residual
         # A row that counts as less than one observation has less than one site to remove.
-        power = power * jnp.where(rows.weight > 0, jnp.minimum(rows.weight, 1.0), 1.0)
+        power = jnp.asarray(power) * jnp.where(rows.weight > 0, jnp.minimum(rows.weight, 1.0), 1.0)
         removed = jnp.where(rows.weight > 0, power * precision * variance, 0.0)
         kept, slope = 1 - removed, shift - precision * mean
         correction = -(jnp.log1p(-removed) + removed) / power + power * variance * slope**2 / kept
         shifted = mean - power * variance * slope / kept
         return Cavity(shifted, variance / kept, residual, power, kept, correction / 2)
 
-    def log_tilted(self, likelihood: Any, rows: Rows, mean: Array) -> Float[Array, " N"]:
+    def log_tilted(
+        self, likelihood: AbstractLikelihood, rows: Rows, mean: Array
+    ) -> Float[Array, " N"]:
         variance = jnp.maximum(self.variance + self.residual, 0.0)
 
-        def at_row(y: Any, mean: Array, variance: Array, power: Array) -> Array:
+        def at_row(y: Array, mean: Array, variance: Array, power: Array) -> Array:
             return likelihood.log_tilted(y[None], mean[None], variance[None], power)[0]
 
+        assert rows.y is not None
         return jax.vmap(at_row)(rows.y, mean, variance, self.power)
 
 
 class Energy(AbstractRowTerm):
     """A row's term in the EP energy, arranged so that the total is these less `KL[q || p]`."""
 
-    power: Any
-    uses_residual: ClassVar[bool] = True
+    power: AnyArray
+    uses_residual = True
 
-    def __call__(self, likelihood: Any, rows: Rows, moments: Moments) -> Float[Array, " N"]:
+    def __call__(
+        self, likelihood: AbstractLikelihood, rows: Rows, moments: Moments
+    ) -> Float[Array, " N"]:
         cavity = Cavity.of(rows, moments, self.power)
         return cavity.log_tilted(likelihood, rows, cavity.mean) / cavity.power + cavity.correction
 
 
 def matched_sites(
-    likelihood: Any, rows: Rows, cavity: Cavity, is_restricted: Bool[Array, ""]
+    likelihood: AbstractLikelihood, rows: Rows, cavity: Cavity, is_restricted: Bool[Array, ""]
 ) -> RowSites:
     """Sites that give `q` the tilted mean and variance, or just the mean where `is_restricted`
     rules out a negative precision."""
@@ -81,14 +87,13 @@ def matched_sites(
 
 
 def sweep(
-    design: Design, posterior: Posterior, row_sites: RowSites, power: Any, is_restricted: Any
+    design: Design, posterior: Posterior, row_sites: RowSites, power: AnyArray, is_restricted: Array
 ) -> tuple[tuple[RowSites, Sites], Bool[Array, ""]]:
     """Every row's undamped new site, their tie, and whether all the cavities were proper."""
 
     def visit(rows: Rows, projection: Projection) -> tuple:
         cavity = Cavity.of(rows, posterior.marginals(projection), power)
-        likelihood = design.basis.hyper.model.likelihood
-        proposed = matched_sites(likelihood, rows, cavity, is_restricted)
+        proposed = matched_sites(design.likelihood, rows, cavity, is_restricted)
         proposed = jax.tree.map(lambda part: jnp.where(rows.weight[:, None] > 0, part, 0), proposed)
         return (proposed.tie(rows, projection), jnp.sum(~(cavity.kept > 0))), proposed
 
@@ -113,12 +118,14 @@ class EPSolver(AbstractSolver):
     sweeps stall, site precisions are kept non-negative from then on, so every cavity is proper.
     """
 
-    power: Any
+    power: AnyArray
 
-    def cold_start(self, num_rows: int, num_latents: int) -> tuple:
-        return RowSites.flat(num_rows, num_latents), jnp.array(False)
+    def cold_start(self, num_rows: int, hyper: Hyperparameters) -> tuple:
+        return RowSites.flat(num_rows, 1), jnp.array(False)
 
-    def solve(self, design: Design, warm_start: Any, tolerance: Any, max_steps: Any) -> Solution:
+    def solve(self, ascent: Ascent, start: tuple, tolerance: Array, max_steps: Array) -> Solution:
+        design = ascent.design
+
         def attempt(outcome: tuple) -> tuple:
             row_sites, _, is_restricted, _, _ = outcome
             search = self._iterate(design, row_sites, is_restricted, tolerance, max_steps)
@@ -127,7 +134,7 @@ class EPSolver(AbstractSolver):
             retry = is_stuck & ~is_restricted & jnp.any(search.proposed[0].precision < 0)
             return *search.current, is_restricted | retry, remaining, retry
 
-        row_sites, is_restricted = warm_start
+        row_sites, is_restricted = start
         start = row_sites, Sites.flat(design.basis.hyper), is_restricted, jnp.zeros(()), True
         row_sites, sites, is_restricted, remaining, _ = lax.while_loop(
             lambda o: o[-1], attempt, start
@@ -137,13 +144,10 @@ class EPSolver(AbstractSolver):
         return Solution(result.bound, result.gradient, sites, (row_sites, is_restricted), remaining)
 
     def _iterate(
-        self,
-        design: Design,
-        row_sites: RowSites,
-        is_restricted: Any,
-        tolerance: Any,
-        max_steps: Any,
+        self, design: Design, row_sites: RowSites, is_restricted: Array, *limits: Array
     ) -> _Search:
+        tolerance, max_steps = limits
+
         def step(search: _Search) -> _Search:
             mix = lambda old, new: old + search.rate * (new - old)  # noqa: E731
             row_sites, sites = trial = jax.tree.map(mix, search.current, search.proposed)

@@ -1,22 +1,23 @@
 """Run the sites to their fixed point on all of the data, at fixed hyperparameters."""
 
 import abc
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._numerics.linalg import matmul, vecmat
-from dualgp._sparse.basis import Design
-from dualgp._sparse.one_pass import Pass, one_pass
+from dualgp._sparse.basis import Basis, Hyperparameters
+from dualgp._sparse.one_pass import Pass
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import RowSites, Sites
-from dualgp._sparse.terms import AbstractRowTerm
-from dualgp._sparse.transport import Linearisation
+from dualgp._sparse.terms import elbo_sites
+from dualgp.natural_gradients.ascent import Ascent
 from dualgp.natural_gradients.guard import Trial, guarded_step
-from dualgp.objectives.bounds import conjugate_sites
+from dualgp.objectives.losses import Loss
+from dualgp.variational_families.base import AbstractVariationalFamily
 from dualgp.variational_families.dual import HoldSites
 
 
@@ -24,72 +25,79 @@ class Solution(eqx.Module):
     """At a fixed point, `gradient` is also that of the bound with the sites profiled out."""
 
     bound: Float[Array, ""]
-    gradient: Any
+    gradient: PyTree
     sites: Sites
-    warm_start: Any
+    warm_start: PyTree
     remaining: Float[Array, ""]  # How far a further step would move q, in nats.
 
 
 class AbstractSolver(eqx.Module):
     @abc.abstractmethod
-    def cold_start(self, num_rows: int, num_latents: int) -> Any: ...
+    def cold_start(self, num_rows: int, hyper: Hyperparameters) -> PyTree: ...
 
     @abc.abstractmethod
-    def solve(self, design: Design, warm_start: Any, tolerance: Any, max_steps: Any) -> Solution:
+    def solve(self, ascent: Ascent, start: PyTree, tolerance: Array, max_steps: Array) -> Solution:
         """Iterate until a further step would move `q` by less than `tolerance` nats."""
 
 
 class ConjugateSolver(AbstractSolver):
     """Gaussian noise: the sites have a closed form."""
 
-    term: AbstractRowTerm
-
-    def cold_start(self, num_rows: int, num_latents: int) -> None:
+    def cold_start(self, num_rows: int, hyper: Hyperparameters) -> None:
         return None
 
-    def solve(self, design: Design, warm_start: Any, tolerance: Any, max_steps: Any) -> Solution:
-        _, sites = conjugate_sites(design)
-        point = Linearisation.at(design.basis, sites.posterior())
-        result = one_pass(design, point, self.term, HoldSites(), optimal=sites)
+    def solve(self, ascent: Ascent, start: None, tolerance: Array, max_steps: Array) -> Solution:
+        _, sites = elbo_sites(ascent.design)
+        result = ascent.at(sites, sites.posterior(), HoldSites(), optimal=sites)
         return Solution(result.bound, result.gradient, sites, None, jnp.zeros(()))
 
 
-class VariationalSolver(AbstractSolver):
-    """Guarded natural steps with no floor, started from each row's site in the last solution."""
+class NaturalSolver(AbstractSolver):
+    """Guarded natural steps with no floor, from the last solution's sites: each row's if known."""
 
-    term: AbstractRowTerm
+    has_row_sites: bool = eqx.field(static=True)
 
-    def cold_start(self, num_rows: int, num_latents: int) -> RowSites:
-        return RowSites.flat(num_rows, num_latents)
+    def cold_start(self, num_rows: int, hyper: Hyperparameters) -> RowSites | Sites:
+        return (
+            RowSites.flat(num_rows, hyper.num_latents) if self.has_row_sites else Sites.flat(hyper)
+        )
 
-    def solve(self, design: Design, warm_start: Any, tolerance: Any, max_steps: Any) -> Solution:
+    def solve(self, ascent: Ascent, start: PyTree, tolerance: Array, max_steps: Array) -> Solution:
+        family, basis = ascent.family, ascent.basis
+        # At an unconstrained optimum all transports agree, and near one this errs the least.
+        transport = HoldSites() if family.holds_any_gaussian else family.transport
+
         def evaluate(sites: Sites, posterior: Posterior) -> tuple[Array, Pass]:
-            point = Linearisation.at(design.basis, posterior)
-            result = one_pass(design, point, self.term, HoldSites())
-            return result.bound, result
+            result = ascent.at(sites, posterior, transport)
+            target = family.nearest(basis, result.target) if self.has_row_sites else result.target
+            return result.bound, eqx.tree_at(lambda result: result.target, result, target)
 
-        sites = warm_start.without_negative().tie_all(design)
-        posterior = sites.posterior()
-        start = Trial(sites, posterior, *evaluate(sites, posterior))
-        end, remaining = ascend(design, start, evaluate, lambda p: p.target, tolerance, max_steps)
-        return Solution(end.bound, end.extra.gradient, end.sites, end.extra.row_sites, remaining)
+        sites = start.without_negative().tie_all(ascent.design) if self.has_row_sites else start
+        end, remaining = ascend(basis, family.nearest(basis, sites), evaluate, tolerance, max_steps)
+        warm_start = end.extra.row_sites if self.has_row_sites else end.sites
+        return Solution(end.bound, end.extra.gradient, end.sites, warm_start, remaining)
 
 
-def variational_solver(term: AbstractRowTerm, likelihood: Any) -> AbstractSolver:
-    return ConjugateSolver(term) if likelihood.is_gaussian else VariationalSolver(term)
+def solver_for(loss: Loss, family: AbstractVariationalFamily) -> AbstractSolver:
+    is_elbo = loss.term is not None and loss.term.is_elbo and family.holds_any_gaussian
+    if family.likelihood.is_gaussian and (is_elbo or loss.ignores_sites):
+        return ConjugateSolver()
+    if loss.ignores_sites:
+        raise ValueError("objective does not depend on q(u), so it cannot be solved for. Use fit.")
+    return NaturalSolver(has_row_sites=loss.term is not None)
 
 
 def ascend(
-    design: Design, start: Trial, evaluate: Any, target_of: Any, tolerance: Any, max_steps: Any
+    basis: Basis, sites: Sites, evaluate: Callable, tolerance: Array | float, max_steps: Array | int
 ) -> tuple[Trial, Float[Array, ""]]:
-    """Guarded steps from `start`, each towards `target_of(trial.extra)`, until they stop moving."""
+    """Guarded steps until they stop moving. `evaluate` gives a bound and an extra `.target`."""
 
     def gap_at(trial: Trial) -> Array:
-        return gap(trial.sites, target_of(trial.extra), trial.posterior)
+        return gap(trial.sites, trial.extra.target, trial.posterior)
 
     def step(search: tuple) -> tuple:
         trial, old_gap, rate, count = search
-        taken = guarded_step(design.basis, trial, target_of(trial.extra), rate, evaluate)
+        taken = guarded_step(basis, trial, trial.extra.target, rate, evaluate)
         new_gap = gap_at(taken.end)
         rate = jnp.where(taken.is_far, 1.0, relaxed_rate(taken.rate, old_gap, new_gap))
         return taken.end, new_gap, jnp.where(taken.rate > 0, rate, 0.0), count + 1
@@ -98,6 +106,8 @@ def ascend(
         _, current_gap, rate, count = search
         return (jnp.sum(current_gap**2) > tolerance) & (rate > 0) & (count < max_steps)
 
+    posterior = sites.posterior()
+    start = Trial(sites, posterior, *evaluate(sites, posterior))
     end, last_gap, _, _ = lax.while_loop(keep_going, step, (start, gap_at(start), jnp.ones(()), 0))
     return end, jnp.sum(last_gap**2)
 

@@ -5,11 +5,10 @@ Arrays lead with a latent axis: `L` latent functions, and `K` kernels, where `K`
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.row_sums import Rows, chunk_size, sum_rows
 from dualgp._numerics.linalg import Cholesky, cholesky, lower_matmul
@@ -82,11 +81,11 @@ class Design:
     """
 
     def __init__(self, basis: Basis, rows: Rows):
-        self.basis, self.rows = basis, rows
+        self.basis, self.rows, self.likelihood = basis, rows, basis.hyper.model.likelihood
         fits = len(rows.weight) <= basis.hyper.chunk
         self._projection = basis.project(rows) if fits else None
 
-    def sum(self, visit: Callable[[Rows, Projection], tuple], state: Any = None) -> tuple:
+    def sum(self, visit: Callable[[Rows, Projection], tuple], state: PyTree = None) -> tuple:
         """As `sum_rows`, with the per-row `state` passed along as `rows.state`."""
         return sum_rows(
             lambda rows: visit(rows, self._projection or self.basis.project(rows)),

@@ -5,20 +5,20 @@ sees only the kernel, the mean function and the likelihood.
 """
 
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.row_sums import Rows
+from dualgp._numerics.arrays import AnyArray
 from dualgp._numerics.linalg import matmul, outer, sum_to, symmetric_matmul, upper_matmul
 from dualgp._sparse.basis import Design, Hyperparameters, Projection
 from dualgp._sparse.posterior import Moments, non_negative
 from dualgp._sparse.sites import RowSites, Sites
-from dualgp._sparse.terms import AbstractRowTerm, floor_lift
+from dualgp._sparse.terms import AbstractRowTerm
 from dualgp._sparse.transport import AbstractTransport, InducingAdjoints, Linearisation
 
 # A lift this small, relative to the prior precision, is not worth a fourth product to undo.
@@ -32,7 +32,7 @@ class RowSums(eqx.Module):
     slope: Sites
     lift: Float[Array, "L M M"] | None
     num_floored: Array
-    gradient: Any
+    gradient: PyTree
     residual_adjoint: Float[Array, "K M M"] | None
 
 
@@ -43,8 +43,8 @@ class Pass(eqx.Module):
     target: Sites
     lift: Float[Array, "L M M"] | None
     num_floored: Array
-    gradient: Any
-    row_sites: RowSites
+    gradient: PyTree
+    row_sites: RowSites | None
 
 
 def one_pass(
@@ -52,8 +52,8 @@ def one_pass(
     point: Linearisation,
     term: AbstractRowTerm,
     transport: AbstractTransport,
-    beta_floor: Float[Array, ""] | None = None,
-    row_state: Any = None,
+    beta_floor: AnyArray | None = None,
+    row_state: RowSites | None = None,
     optimal: Sites | None = None,
 ) -> Pass:
     """Under `jit`, whatever of the result goes unused is never computed.
@@ -82,7 +82,7 @@ def one_pass(
 def _sum_chunk(
     point: Linearisation,
     term: AbstractRowTerm,
-    beta_floor: Float[Array, ""] | None,
+    beta_floor: AnyArray | None,
     rows: Rows,
     projection: Projection,
 ) -> tuple[RowSums, RowSites]:
@@ -113,16 +113,18 @@ def _sum_chunk(
     _, pull_prior = eqx.filter_vjp(lambda hyper: hyper.prior_at(rows), hyper)
     (prior_gradient,) = pull_prior((cross_adjoint, alpha, variance_adjoint))
 
-    is_counted = rows.weight > 0
-    unit = jnp.where(is_counted, rows.weight, 1.0)
-    lift = floor_lift(hyper, beta / unit, beta_floor) * is_counted
-    matters = lift * hyper.model.prior.typical_variance(hyper.Z) > _NEGLIGIBLE_LIFT
-    tied = Sites.tie(projection, alpha, beta + lift * rows.weight)
-    tied_lift = None
-    if beta_floor is not None and not hyper.model.likelihood.is_gaussian:
+    weight, lift, tied_lift = rows.weight[None], jnp.zeros_like(beta), None
+    unit = hyper.model.prior.typical_variance(hyper.Z)
+    if beta_floor is not None:
+        # A missing Gaussian output has no curvature, and must stay without effect.
+        is_counted = (weight > 0) & ((beta != 0) | (not hyper.model.likelihood.is_gaussian))
+        lift = jnp.where(is_counted, jnp.maximum(weight * beta_floor / unit - beta, 0.0), 0.0)
+    matters = lift * unit > _NEGLIGIBLE_LIFT * weight
+    tied = Sites.tie(projection, alpha, beta + lift)
+    if beta_floor is not None:
         tied_lift = lax.cond(
             matters.any(),
-            lambda: Sites.tie(projection, alpha, lift * rows.weight).matrix,
+            lambda: Sites.tie(projection, alpha, lift).matrix,
             lambda: jnp.zeros_like(tied.matrix),
         )
     sums = RowSums(
@@ -133,10 +135,11 @@ def _sum_chunk(
         gradient=jax.tree.map(jnp.add, likelihood_gradient, prior_gradient),
         residual_adjoint=residual_adjoint,
     )
-    return sums, RowSites.matching(moments.mean, alpha / unit, beta / unit)
+    weight = jnp.where(weight > 0, weight, 1.0)
+    return sums, RowSites.matching(moments.mean, alpha / weight, beta / weight)
 
 
-def _inducing_gradient(hyper: Hyperparameters, adjoints: InducingAdjoints) -> Any:
+def _inducing_gradient(hyper: Hyperparameters, adjoints: InducingAdjoints) -> Hyperparameters:
     def linearised(moving: Hyperparameters) -> Float[Array, ""]:
         total = jnp.sum(adjoints.gram * moving.model.prior.jittered_gram(moving.Z))
         if adjoints.mean is not None:

@@ -1,7 +1,8 @@
 """What each row adds to a bound, and the site that it asks for."""
 
 import abc
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -9,77 +10,101 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from dualgp._data.row_sums import Rows
-from dualgp._sparse.basis import Design, Hyperparameters, Projection
+from dualgp._numerics.programs import Program
+from dualgp._sparse.basis import Design, Projection
 from dualgp._sparse.posterior import Moments, Posterior
+from dualgp._sparse.sites import Sites
+from dualgp.likelihoods import AbstractLikelihood, Gaussian
 
 
 class AbstractRowTerm(eqx.Module):
-    """A bound is the weighted sum of these over the rows, less the KL divergence."""
+    """A bound is the weighted sum of these over the rows, less the KL divergence.
 
-    uses_residual: eqx.AbstractClassVar[bool]
+    `is_elbo` says that a term asks for the ELBO's sites, so that what is known of those applies.
+    """
+
+    uses_residual: ClassVar[bool] = False
+    is_elbo: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def __call__(self, likelihood: Any, rows: Rows, moments: Moments) -> Float[Array, " N"]: ...
+    def __call__(self, likelihood: AbstractLikelihood, rows: Rows, moments: Moments) -> Array: ...
 
-    def check(self, likelihood: Any) -> None:
-        """Raise if this term is not defined for `likelihood`."""
+    def total(self, design: Design, posterior: Posterior) -> Float[Array, ""]:
+        def visit(rows: Rows, projection: Projection) -> tuple:
+            values = self(design.likelihood, rows, posterior.marginals(projection))
+            return jnp.sum(rows.weight * values), None
 
-    def total(self, likelihood: Any, rows: Rows, moments: Moments) -> Float[Array, ""]:
-        return jnp.sum(rows.weight * self(likelihood, rows, moments))
+        return design.sum(visit)[0]
 
     def bound(self, design: Design, posterior: Posterior) -> Float[Array, ""]:
-        def visit(rows: Rows, projection: Projection) -> tuple:
-            likelihood = design.basis.hyper.model.likelihood
-            return self.total(likelihood, rows, posterior.marginals(projection)), None
-
-        return design.sum(visit)[0] - posterior.kl()
-
-    def derivatives(
-        self, likelihood: Any, rows: Rows, moments: Moments
-    ) -> tuple[Float[Array, " N"], Float[Array, "L N"], Float[Array, "L N"]]:
-        """Each row's unweighted value, `α = ∂/∂mean` and `β = -2 ∂/∂variance`."""
-        values, pullback = jax.vjp(lambda moments: self(likelihood, rows, moments), moments)
-        (slope,) = pullback(jnp.ones_like(values))
-        return values, slope.mean, -2 * slope.variance
+        return self.total(design, posterior) - posterior.kl()
 
 
 class Variational(AbstractRowTerm):
     """The expected log likelihood, which makes the bound the ELBO."""
 
-    uses_residual: ClassVar[bool] = False
+    is_elbo = True
 
-    def __call__(self, likelihood: Any, rows: Rows, moments: Moments) -> Float[Array, " N"]:
+    def __call__(self, likelihood: AbstractLikelihood, rows: Rows, moments: Moments) -> Array:
+        assert rows.y is not None
         return likelihood.expected_log_likelihood(rows.y, moments.mean.T, moments.variance.T)
 
 
-class Tight(AbstractRowTerm):
+class Collapsed(Variational):
+    """Titsias (2009): the ELBO at the best `q(u)` for Gaussian noise, whatever `q(u)` is given."""
+
+    def bound(self, design: Design, posterior: Posterior | None) -> Float[Array, ""]:
+        value, sites = elbo_sites(design)
+        return value + sites.log_normaliser()
+
+
+class Tight(Variational):
     """Titsias (2025): the same `q(u)`, with a conditional that shrinks the residual variance."""
 
-    uses_residual: ClassVar[bool] = True
+    uses_residual = True
 
-    def __call__(self, likelihood: Any, rows: Rows, moments: Moments) -> Float[Array, " N"]:
-        assert rows.y is not None
-        ratio = jnp.maximum(moments.residual.T, 0.0) / likelihood.obs_stddev**2
-        gain = jnp.where(jnp.isnan(rows.y), 0.0, ratio - jnp.log1p(ratio)) / 2
-        return Variational()(likelihood, rows, moments) + gain.sum(-1)
-
-    def check(self, likelihood: Any) -> None:
-        require_gaussian("tight_elbo", likelihood)
-
-
-def require_gaussian(bound: str, likelihood: Any) -> None:
-    if not likelihood.is_gaussian:
-        raise TypeError(
-            f"{bound} is defined for the Gaussian likelihood only, but the model has "
-            f"{type(likelihood).__name__}. Use elbo."
+    def __call__(self, likelihood: AbstractLikelihood, rows: Rows, moments: Moments) -> Array:
+        assert rows.y is not None and isinstance(likelihood, Gaussian)
+        ratio = jnp.maximum(moments.residual.T, 0.0) / jnp.reshape(
+            likelihood.obs_stddev**2, (1, -1)
         )
+        gain = jnp.where(jnp.isnan(rows.y), 0.0, ratio - jnp.log1p(ratio)) / 2
+        return super().__call__(likelihood, rows, moments) + gain.sum(-1)
 
 
-def floor_lift(
-    hyper: Hyperparameters, beta: Float[Array, "L N"], beta_floor: Float[Array, ""] | None
-) -> Float[Array, "L N"]:
-    """What must be added to `beta` to reach `beta_floor` times the prior precision."""
-    # A Gaussian's β is exact, and is zero for a missing output, which must stay without effect.
-    if beta_floor is None or hyper.model.likelihood.is_gaussian:
-        return jnp.zeros_like(beta)
-    return jnp.maximum(beta_floor / hyper.model.prior.typical_variance(hyper.Z) - beta, 0.0)
+class OwnTerm(AbstractRowTerm):
+    """A user's function of `(likelihood, y, mean, variance)`, traced on a single row."""
+
+    program: Program
+
+    def __call__(self, likelihood: AbstractLikelihood, rows: Rows, moments: Moments) -> Array:
+        at_row = jax.vmap(lambda *row: self.program(likelihood, *row))
+        return at_row(rows.y, moments.mean.T, moments.variance.T)
+
+
+class Tap(eqx.Module):
+    """Stands in for a family's stored vector while a loss is read.
+
+    A row sum, or with no term the KL, is then `answer(q, data, term)` and is not computed.
+    """
+
+    vector: Array
+    answer: Callable = eqx.field(static=True)
+
+
+def elbo_sites(design: Design, posterior: Posterior | None = None) -> tuple[Array, Sites]:
+    """The expected log likelihood of the rows, and the sites that they ask for.
+
+    With no `posterior`, both are given `v = 0`. For Gaussian noise the sites are the same anywhere.
+    """
+
+    def visit(rows: Rows, projection: Projection) -> tuple:
+        residual = jnp.broadcast_to(projection.residual, projection.mean.shape)
+        given_v = Moments(projection.mean, residual, projection.residual)
+        value, slope = jax.value_and_grad(
+            lambda moments: jnp.sum(rows.weight * Variational()(design.likelihood, rows, moments))
+        )(given_v if posterior is None else posterior.marginals(projection))
+        return (value, Sites.tie(projection, slope.mean, -2 * slope.variance)), None
+
+    value, sites = design.sum(visit)[0]
+    return value, sites if posterior is None else sites.recentred(posterior.mean)

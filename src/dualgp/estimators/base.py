@@ -2,7 +2,6 @@
 
 import abc
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -123,11 +122,10 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         data = Dataset(X, y, weights=weights)
         start = starts.initial_model(kernel, likelihood, mean, data, num_inducing, seed)
         try:
-            with warnings.catch_warnings(action="error", category=TrainingInterrupted):
-                model, history = recipe.train(start, data, num_iters, seed, self._report)
+            model, history = recipe.train(start, data, num_iters, seed, self._report)
         except TrainingInterrupted as interrupted:
             self.model_ = interrupted.model
-            raise KeyboardInterrupt from None  # The model is kept, but a grid search must stop too.
+            raise
         self.model_, self.history_, self.n_iter_ = recipe.settle(model, data), history, len(history)
 
     def _report(self, progress: Progress, history: np.ndarray) -> bool:

@@ -5,13 +5,12 @@ every row is alike. Either way the signal looks like noise, and there is no grad
 """
 
 import operator
-from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
-from dualgp._numerics.arrays import as_float, is_traced, numpy_for, to_device
+from dualgp._numerics.arrays import AnyArray, as_float, is_traced, numpy_for, to_device
 from dualgp.inducing import grid_spacing
 from dualgp.kernels import Linear, Polynomial
 from dualgp.kernels.base import AbstractCombination
@@ -23,7 +22,9 @@ MISMATCH = 5.0  # A start that is off by a smaller factor is left to the optimis
 _FURTHEST = 3.0  # Lengthscales from a typical row to its nearest inducing input.
 
 
-def in_units_of_inputs(kernel: Any, X: Float[Any, "N D"], Z: Float[Any, "M D"]) -> Any:
+def in_units_of_inputs(
+    kernel: PyTree, X: Float[AnyArray, "N D"], Z: Float[AnyArray, "M D"]
+) -> PyTree:
     """This is in NumPy unless it is traced: compiling it would take far longer than running it."""
     if isinstance(kernel, tuple):
         return tuple(in_units_of_inputs(part, X, Z) for part in kernel)
@@ -47,7 +48,7 @@ def in_units_of_inputs(kernel: Any, X: Float[Any, "N D"], Z: Float[Any, "M D"]) 
     return eqx.tree_at(raw_of, kernel, to_device(raw))
 
 
-def _lengthscale(X: Float[Any, "N D"], Z: Float[Any, "M D"], is_shared: bool) -> tuple[Any, Any]:
+def _lengthscale(X: Float[AnyArray, "N D"], Z: Float[AnyArray, "M D"], is_shared: bool) -> tuple:
     """A start for each column, or one for all, and whether 1 is too far from it."""
     numpy = numpy_for((X, Z))
     origin = numpy.median(X, axis=0)
@@ -67,7 +68,7 @@ def _lengthscale(X: Float[Any, "N D"], Z: Float[Any, "M D"], is_shared: bool) ->
     return start, varies & ((is_too_short & (start > 1)) | (MISMATCH * usual * spread < 1))
 
 
-def _slope_variance(X: Float[Any, "N D"], Z: Float[Any, "M D"], is_shared: bool) -> tuple[Any, Any]:
+def _slope_variance(X: Float[AnyArray, "N D"], Z: Float[AnyArray, "M D"], is_shared: bool) -> tuple:
     """As `_lengthscale`, for the variance that multiplies `x x'`."""
     numpy = numpy_for((X, Z))
     size = numpy.maximum(numpy.mean(X**2, axis=0), numpy.mean(Z**2, axis=0))

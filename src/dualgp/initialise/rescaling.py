@@ -5,14 +5,13 @@ caught up. Rescaling gives about the start that standardised data has.
 """
 
 import operator
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.dataset import Dataset
 from dualgp._data.row_sums import Rows
@@ -23,9 +22,10 @@ from dualgp.gps import JointModel, Prior
 from dualgp.initialise.input_units import MISMATCH, in_units_of_inputs
 from dualgp.mean_functions import Constant, Linear
 from dualgp.parameters import PositiveReal, Real, inverse_softplus, is_free, rewrap, trainable_mask
+from dualgp.variational_families.base import Family
 
 
-def in_units_of(q: Any, data: Dataset) -> Any:
+def in_units_of(q: PyTree, data: Dataset) -> PyTree:
     """`q` with its free parameters rescaled, if they are far off and `q(u)` is still the prior."""
     q = rewrap(q)
     if not all(jax.tree.leaves(trainable_mask(q.stored_nodes()))):
@@ -54,7 +54,7 @@ def in_units_of(q: Any, data: Dataset) -> Any:
     )
 
 
-def _is_at_prior(q: Any) -> Any:
+def _is_at_prior(q: Family) -> PyTree:
     vector, matrix = (as_float("q", jax.tree.leaves(node)[0]) for node in q.stored_nodes())
     found, prior = (vector.T, matrix), [as_float("q", part) for part in q.stored_prior()]
     numpy, is_same = numpy_for((found, prior)), True
@@ -63,7 +63,7 @@ def _is_at_prior(q: Any) -> Any:
     return is_same
 
 
-def _differ(*models: JointModel) -> Any:
+def _differ(*models: JointModel) -> PyTree:
     new, old = (jax.tree.leaves(eqx.filter(model, eqx.is_inexact_array)) for model in models)
     numpy = numpy_for((new, old))
     return ~numpy.all(numpy.array([numpy.array_equal(*p) for p in zip(new, old, strict=True)]))
@@ -100,7 +100,7 @@ def _in_units_of_targets(model: JointModel, sample: Dataset) -> JointModel:
         spread = jnp.maximum(spread, prior.jitter**0.5 * size)
         factors.append(jnp.where(is_off & is_scaled & (spread > 0), spread / total, 1.0))
 
-    def like(old: Any, parts: list) -> Any:
+    def like(old: PyTree, parts: list) -> PyTree:
         return tuple(parts) if isinstance(old, tuple) else parts[0]
 
     new = Prior(like(prior.kernel, kernels), like(prior.mean_function, means), prior.jitter)
@@ -116,7 +116,7 @@ def _describe(errors: Float[Array, " N"]) -> tuple[Array, Array, Array]:
     return centre, 1.25 * jnp.nanmean(deviations), jnp.nanmax(deviations)
 
 
-def _shifted(mean: Any, centre: Array, spread: Array) -> tuple[Any, Array]:
+def _shifted(mean: PyTree, centre: Array, spread: Array) -> tuple[PyTree, Array]:
     """Move a level that was left at zero to `centre` if that is far off, and say by how much."""
     if not isinstance(mean, Constant | Linear):
         return mean, jnp.zeros(())
@@ -128,7 +128,7 @@ def _shifted(mean: Any, centre: Array, spread: Array) -> tuple[Any, Array]:
     return eqx.tree_at(lambda mean: level_of(mean).raw, mean, level.raw + shift), shift
 
 
-def _scaled(kernel: Any, factor: Array, X: Float[Array, "N D"]) -> tuple[Any, Array]:
+def _scaled(kernel: PyTree, factor: Array, X: Float[Array, "N D"]) -> tuple[PyTree, Array]:
     """`kernel` with its standard deviation times `factor`, and whether it was free to move."""
     # The variance's elasticity in each parameter says which ones scale it, in any sum or product.
     gradient = eqx.filter_grad(lambda kernel: jnp.log(paramax.unwrap(kernel).diagonal(X).mean()))(
@@ -165,4 +165,4 @@ def preview(data: Dataset) -> Dataset:
     counts = numpy.cumsum(weights > 0)
     ranks = numpy.round(np.linspace(0, 1, _PREVIEW_ROWS) * (counts[-1] - 1)) + 1
     index = numpy.asarray(candidates)[numpy.searchsorted(counts, ranks)]
-    return data.map_columns(numpy.asarray).take(index, np.ones(_PREVIEW_ROWS))
+    return data.map_columns(numpy.asarray).take(index)

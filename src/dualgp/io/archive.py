@@ -14,6 +14,8 @@ import numpy as np
 
 FilePath: TypeAlias = str | os.PathLike
 
+CHECKPOINT = "dualgp checkpoint", 2
+
 
 def write_archive(path: FilePath, kind: str, version: int, header: dict, arrays: dict) -> None:
     """Write atomically: `path` holds either its old contents or all of the new ones."""
@@ -39,8 +41,8 @@ def write_archive(path: FilePath, kind: str, version: int, header: dict, arrays:
         temporary.unlink(missing_ok=True)
 
 
-def read_archive(path: FilePath, kind: str, version: int) -> tuple[dict, dict]:
-    """The header and arrays of a `kind` file whose format is no newer than `version`."""
+def read_archive(path: FilePath, kind: str, version: int, *other: object) -> tuple[dict, dict]:
+    """The header and arrays of a `kind` file no newer than `version`, or of one `other` pair."""
     with open(path, "rb") as file, blaming(path, kind), zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
         if (claimed := sum(entry.file_size for entry in entries)) > os.path.getsize(path):
@@ -48,7 +50,9 @@ def read_archive(path: FilePath, kind: str, version: int) -> tuple[dict, dict]:
         arrays = {e.filename.removesuffix(".npy"): _read_array(archive, e) for e in entries}
         arrays.pop("allow_pickle", None)  # Release 0.1 stored this option under NumPy 2.0 and 2.1.
         header = json.loads(arrays.pop("header").tobytes())
-        found, is_newer = header["format"], header["version"] > version
+        found = header["format"]
+        kind, version = other if other[:1] == (found,) else (kind, version)  # type: ignore[assignment]
+        is_newer = header["version"] > version
     if found != kind:
         raise ValueError(f"{path} is a {found} file, not a {kind} file.")
     if is_newer:

@@ -19,7 +19,7 @@ import numpy as np
 import paramax
 
 from dualgp._numerics.arrays import is_traced, require_x64
-from dualgp.io.archive import FilePath, Refusal, blaming, read_archive, write_archive
+from dualgp.io.archive import CHECKPOINT, FilePath, Refusal, blaming, read_archive, write_archive
 from dualgp.parameters import AbstractParameter
 
 _KIND, _VERSION = "dualgp model", 1
@@ -84,13 +84,18 @@ def save(path: FilePath, model: object, *, classes: Classes = ()) -> None:
         raise TypeError(
             f"path must be a file name, but got {type(path).__name__}. Call save(path, model)."
         )
+    write_archive(path, _KIND, _VERSION, *encode(model, classes))
+
+
+def encode(model: object, classes: Classes = ()) -> tuple[dict, dict]:
+    """The header and the arrays that stand for `model`."""
     encoder = _Encoder(_table(classes))
     tree = encoder.encode(model, "q")
-    write_archive(path, _KIND, _VERSION, {"needs": encoder.needs, "tree": tree}, encoder.arrays)
+    return {"version": _VERSION, "needs": encoder.needs, "tree": tree}, encoder.arrays
 
 
 def load(path: FilePath, *, classes: Classes = ()) -> Any:
-    """Read what `save` wrote.
+    """Read what `save` wrote, or the model so far from a training run's checkpoint.
 
     Args:
         path: The file.
@@ -113,8 +118,12 @@ def load(path: FilePath, *, classes: Classes = ()) -> Any:
     """
     require_x64()
     table = _table(classes)
-    header, arrays = read_archive(path, _KIND, _VERSION)
+    header, arrays = read_archive(path, _KIND, _VERSION, *CHECKPOINT)
     with blaming(path, _KIND):
+        if header["format"] != _KIND:
+            header = header.get("model", "It is from release 0.1, which stored none.")
+        if isinstance(header, str):
+            raise Refusal(f"this checkpoint holds no model, so resume its run instead. {header}")
         _require_known(header["needs"], table)
         model = _decode(header["tree"], table, arrays)
         _Encoder(table).encode(model, "q")  # What `save` would refuse is refused here too.

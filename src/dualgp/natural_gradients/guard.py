@@ -1,13 +1,12 @@
 """Shorten a natural step until it is safe. A benign step is taken as it is."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from dualgp._numerics.linalg import matvec, vecmat
 from dualgp._sparse.basis import Basis
@@ -27,7 +26,7 @@ class Trial(eqx.Module):
     sites: Sites
     posterior: Posterior
     bound: Float[Array, ""]
-    extra: Any = None
+    extra: PyTree = None
 
 
 class GuardedStep(eqx.Module):
@@ -60,7 +59,7 @@ def _largest_move(basis: Basis, shift: Float[Array, "L M"]) -> Float[Array, " L"
     return jnp.abs(vecmat(shift, basis.factor.upper)).max(-1)
 
 
-def _trust_radius(basis: Basis) -> Any:
+def _trust_radius(basis: Basis) -> Array | float:
     hyper = basis.hyper
     prior_stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
     return hyper.model.likelihood.trust_radius(jnp.broadcast_to(prior_stddev, hyper.num_latents))
@@ -71,9 +70,9 @@ def guarded_step(
     start: Trial,
     target: Sites,
     rate: Float[Array, ""],
-    evaluate: Callable[[Sites, Posterior], tuple[Float[Array, ""], Any]],
+    evaluate: Callable[[Sites, Posterior], tuple[Float[Array, ""], PyTree]],
     lift: Float[Array, "L M M"] | None = None,
-    is_known_safe: Any = False,
+    is_known_safe: Array | bool = False,
 ) -> GuardedStep:
     """Move towards `target`, halving `rate` until the bound rises and the mean stays near.
 

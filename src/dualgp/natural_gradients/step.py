@@ -1,30 +1,24 @@
 """The natural-gradient step on `q(u)`, which is a convex combination of sites in every family."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import paramax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.dataset import Dataset
-from dualgp._data.row_sums import Rows
-from dualgp._numerics.arrays import ArrayLike, as_float, require
+from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, is_traced, require
 from dualgp._numerics.blas import with_one_blas_thread
 from dualgp._numerics.jit import compiled
-from dualgp._numerics.linalg import matvec, outer, symmetrise
-from dualgp._sparse.basis import Basis, Design, Hyperparameters
-from dualgp._sparse.one_pass import one_pass
-from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
-from dualgp._sparse.transport import Linearisation
+from dualgp.natural_gradients.ascent import Ascent
 from dualgp.natural_gradients.guard import Trial, guarded_step, is_gentle
 from dualgp.objectives.bounds import check_model_and_data, require_family
-from dualgp.objectives.losses import Loss, check_sign, recognise
+from dualgp.objectives.losses import Loss, Objective, read_loss
 from dualgp.parameters import trainable_mask
 from dualgp.variational_families.base import AbstractVariationalFamily
+
+_DEFAULT_FLOOR = np.array(1e-8)
 
 
 class StepInfo(eqx.Module):
@@ -35,12 +29,15 @@ class StepInfo(eqx.Module):
         rate: The natural-gradient rate that was taken.
         shortened: Whether the guard took less than the rate asked for.
         num_floored: How many of the batch's `β` were raised to `beta_floor`.
+        gradient_scale: What the loss's gradient was multiplied by, on its way to the optimiser: one
+            over the loss's scale, and in `fit_natgrads` less while the sites lag behind the data.
     """
 
-    loss: Any
-    rate: Any
-    shortened: Any
-    num_floored: Any
+    loss: AnyArray
+    rate: AnyArray
+    shortened: AnyArray
+    num_floored: AnyArray
+    gradient_scale: AnyArray
 
 
 class SiteUpdate(eqx.Module):
@@ -52,30 +49,35 @@ class SiteUpdate(eqx.Module):
 
     sites: Sites
     bound: Float[Array, ""]
-    gradient: Any
-    info: StepInfo
+    gradient: PyTree
+    rate: Float[Array, ""]
+    num_floored: Array
     lag: Float[Array, ""]
 
 
-def partition_variational(q: Any) -> tuple[Any, Any]:
-    """Split `q` into `(variational, hyper)`, which `eqx.combine` joins again."""
+def partition_variational(
+    q: AbstractVariationalFamily,
+) -> tuple[AbstractVariationalFamily, AbstractVariationalFamily]:
+    """Split a model into `(variational, hyper)`, which `eqx.combine` joins again.
+
+    Args:
+        q: Any variational family. `variational` has its `q(u)`, and `hyper` has the rest.
+    """
     require_family(q)
-    mask = jax.tree.map(lambda _: False, q)
-    where = lambda q: q.stored_nodes()  # noqa: E731
-    return eqx.partition(q, eqx.tree_at(where, mask, [True, True]))
+    return q.split()
 
 
 def natural_gradient_step(
-    variational: Any,
-    hyper: Any,
-    data: Any,
-    objective: Any,
+    variational: AbstractVariationalFamily,
+    hyper: AbstractVariationalFamily,
+    data: Dataset,
+    objective: Objective | None,
     natgrad_lr: ArrayLike,
     *,
-    beta_floor: ArrayLike = 1e-8,
+    beta_floor: ArrayLike | None = None,
     return_info: bool = False,
-) -> tuple[Any, Any]:
-    """One natural-gradient step on `q(u)`, shortened if it would not raise the bound.
+) -> tuple[AbstractVariationalFamily, AnyArray | StepInfo]:
+    """One natural-gradient step on `q(u)`, shortened if it would not lower the loss.
 
     Args:
         variational: The first half of `partition_variational(q)`.
@@ -84,30 +86,43 @@ def natural_gradient_step(
         objective: The loss `(q, data) -> scalar`, or `None` for the negative ELBO.
         natgrad_lr: The rate, from 0 to 1.
         beta_floor: The least precision that a row may add to the dual family's sites, relative
-            to the prior precision. `-inf` turns it off.
+            to the prior precision. The default is 1e-8 for the ELBO, and `-inf` turns it off.
         return_info: Return a `StepInfo` in place of the loss.
 
     Returns:
         The new `variational`, and the loss before the step.
+
+    Example:
+        For Gaussian noise, one full step reaches the best `q(u)`.
+
+        >>> import equinox as eqx, jax, dualgp as gp
+        >>> from dualgp.natural_gradients import natural_gradient_step, partition_variational
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian(1.0)
+        >>> q = gp.variational_families.DualVariationalGaussian(model, [0.0])
+        >>> variational, hyper = partition_variational(q)
+        >>> data = gp.Dataset([0.0], [3.0])
+        >>> variational, loss = natural_gradient_step(variational, hyper, data, None, 1.0)
+        >>> print(eqx.combine(variational, hyper).marginals([0.0])[0].round(3))
+        [1.5]
     """
     q = eqx.combine(variational, hyper)
     check_model_and_data(q, data)
     loss = natural_loss(objective, q, data)
-    arguments = q, data, loss, as_rate(natgrad_lr), as_floor(beta_floor, q)
+    arguments = q, data, loss, as_rate(natgrad_lr), as_floor(beta_floor, q, loss)
     q, info = with_one_blas_thread(_step, q.num_inducing, *arguments)
-    return partition_variational(q)[0], info if return_info else info.loss
+    return q.split()[0], info if return_info else info.loss
 
 
-def natural_loss(objective: Any, q: AbstractVariationalFamily, data: Dataset) -> Loss:
-    """`recognise`, refusing what a natural step cannot descend."""
+def natural_loss(objective: Objective | None, q: AbstractVariationalFamily, data: Dataset) -> Loss:
+    """`read_loss`, refusing what a natural step cannot descend."""
     require_unfrozen(q)
-    loss = recognise(objective, q, data)
-    if loss.is_collapsed:
+    loss = read_loss(objective, q, data)
+    if loss.ignores_sites:
         raise ValueError(
-            "collapsed_elbo does not depend on q(u), so it has no natural gradient. "
-            "Use elbo here, or train with fit_lbfgs."
+            "objective does not depend on q(u), so it has no natural gradient. In place of "
+            "collapsed_elbo use elbo here, or train with fit_lbfgs."
         )
-    check_sign(loss, q, data)
     return loss
 
 
@@ -117,7 +132,7 @@ def require_unfrozen(q: AbstractVariationalFamily) -> None:
             raise ValueError(f"{name} is frozen, but this function exists to move it. Unfreeze it.")
 
 
-def as_rate(natgrad_lr: ArrayLike) -> Any:
+def as_rate(natgrad_lr: ArrayLike) -> AnyArray:
     rate = as_float("natgrad_lr", natgrad_lr)
     if rate.ndim:
         raise ValueError(f"natgrad_lr must be one number, but has shape {rate.shape}.")
@@ -125,91 +140,53 @@ def as_rate(natgrad_lr: ArrayLike) -> Any:
     return rate
 
 
-def require_rates(rates: Any, name: str = "natgrad_lr") -> None:
+def require_rates(rates: AnyArray, name: str = "natgrad_lr") -> None:
     reason = "A natural step mixes the old sites with new ones, and this is the new ones' share."
     require(name, rates, (rates >= 0) & (rates <= 1), "between 0 and 1", reason)
 
 
-def as_floor(beta_floor: ArrayLike, q: AbstractVariationalFamily) -> Any:
+def as_floor(
+    beta_floor: ArrayLike | None, q: AbstractVariationalFamily, loss: Loss
+) -> AnyArray | None:
+    """`None` where there is no floor."""
+    can_apply = q.stores_sites and loss.term is not None
+    if beta_floor is None:  # A Gaussian's β is exact, and a user's term may need a negative one.
+        is_wanted = loss.term is not None and loss.term.is_elbo and not q.likelihood.is_gaussian
+        return _DEFAULT_FLOOR if can_apply and is_wanted else None
     floor = as_float("beta_floor", beta_floor).reshape(())
     require("beta_floor", floor, floor < np.inf, "a finite number or -inf")
-    return floor if q.stores_sites else None
+    if not can_apply and (is_traced(floor) or floor > -np.inf):
+        raise ValueError(
+            "beta_floor cannot apply here, so leave it out. It needs a DualVariationalGaussian, "
+            "and an objective that is linear in one of the bounds or row_sum, and in q.prior_kl()."
+        )
+    return floor if can_apply else None
 
 
 @compiled
-def _step(q: AbstractVariationalFamily, data: Dataset, loss: Loss, rate: Any, floor: Any) -> tuple:
-    basis = q.hyperparameters().factorise()
-    update = update_sites(q, basis, q.sites(basis), data, loss, rate, floor)
-    return q.with_sites(basis, update.sites), update.info
+def _step(
+    q: AbstractVariationalFamily, data: Dataset, loss: Loss, rate: Array, floor: Array | None
+) -> tuple[AbstractVariationalFamily, StepInfo]:
+    basis, scale = q.hyperparameters().factorise(), loss.scale(data)
+    update = update_sites(Ascent(loss, q, basis, data), q.sites(basis), rate, floor)
+    value = loss.penalty(q, data) - scale * update.bound
+    info = StepInfo(value, update.rate, update.rate < rate, update.num_floored, 1 / scale)
+    return q.with_sites(basis, update.sites), info
 
 
-def update_sites(
-    family: AbstractVariationalFamily,
-    basis: Basis,
-    sites: Sites,
-    data: Dataset,
-    loss: Loss,
-    rate: Float[Array, ""],
-    beta_floor: Float[Array, ""] | None,
-) -> SiteUpdate:
-    """The step in whitened coordinates. `family` gives only the type and structure of `q`."""
-    posterior = sites.posterior()
-    if loss.term is None:
-        bound, target, gradient, evaluate = _by_autodiff(
-            family, basis, sites, posterior, data, loss
+def update_sites(ascent: Ascent, sites: Sites, rate: Array, floor: AnyArray | None) -> SiteUpdate:
+    """The step in whitened coordinates."""
+    basis, family, posterior = ascent.basis, ascent.family, sites.posterior()
+    result = ascent.at(sites, posterior, family.transport, floor)
+    target, taken, is_far = result.target, rate, jnp.array(False)
+    if not (ascent.is_elbo and family.likelihood.is_gaussian and floor is None):
+        start = Trial(sites, posterior, result.bound)
+        is_safe = ascent.is_elbo and is_gentle(basis, start, target, rate)
+        step = guarded_step(
+            basis, start, target, rate, lambda *at: (ascent.value(*at), None), result.lift, is_safe
         )
-        lift, num_floored = None, jnp.zeros((), int)
-    else:
-        term, design = loss.term, Design(basis, Rows.of(data))
-        point = Linearisation.at(basis, posterior)
-        result = one_pass(design, point, term, family.transport, beta_floor)
-        bound, target, gradient = result.bound, result.target, result.gradient
-        lift, num_floored = result.lift, result.num_floored
-
-        def evaluate(sites: Sites, posterior: Posterior) -> tuple:
-            return term.bound(design, posterior), None
-
-    if loss.term is not None and basis.hyper.model.likelihood.is_gaussian:
-        taken, is_far = rate, jnp.array(False)
-    else:
-        start = Trial(sites, posterior, bound)
-        is_safe = loss.term is not None and is_gentle(basis, start, target, rate)
-        step = guarded_step(basis, start, target, rate, evaluate, lift, is_safe)
         taken, is_far = step.rate, step.is_far
     growth = jnp.vdot(posterior.covariance, target.matrix - sites.matrix)
-    return SiteUpdate(
-        sites=sites.towards(target, taken),
-        bound=bound,
-        gradient=gradient,
-        info=StepInfo(-loss.scale * bound, taken, taken < rate, num_floored),
-        lag=jnp.where(is_far, jnp.inf, growth / sites.vector.size),
-    )
-
-
-def _by_autodiff(
-    family: AbstractVariationalFamily,
-    basis: Basis,
-    sites: Sites,
-    posterior: Posterior,
-    data: Dataset,
-    loss: Loss,
-) -> tuple:
-    """Minus a custom loss, the target of its true natural gradient, and its gradient."""
-
-    def value_in(basis: Basis, sites: Sites) -> Float[Array, ""]:
-        where = lambda q: (q.model, q.inducing_inputs)  # noqa: E731
-        q = eqx.tree_at(where, paramax.unwrap(family), (basis.hyper.model, basis.hyper.Z))
-        return -loss(q.with_sites(basis, sites), data)
-
-    def moving(hyper_and_sites: tuple[Hyperparameters, Sites]) -> Float[Array, ""]:
-        moved = hyper_and_sites[0].factorise()
-        return value_in(moved, family.transport.carry(hyper_and_sites[1], basis, moved))
-
-    value, (gradient, slope) = eqx.filter_value_and_grad(moving)((basis.hyper, sites))
-    # Multiply by the inverse Fisher information, which in these coordinates is the precision.
-    precision = sites.matrix + jnp.eye(sites.vector.shape[-1])
-    matrix = (
-        2 * precision @ symmetrise(slope.matrix + outer(slope.vector, posterior.mean)) @ precision
-    )
-    direction = Sites(matvec(precision, slope.vector), symmetrise(matrix)).recentred(posterior.mean)
-    return value, sites + direction, gradient, lambda sites, _: (value_in(basis, sites), None)
+    moved = family.nearest(basis, sites.towards(target, taken))
+    lag = jnp.where(is_far, jnp.inf, growth / sites.vector.size)
+    return SiteUpdate(moved, result.bound, result.gradient, taken, result.num_floored, lag)

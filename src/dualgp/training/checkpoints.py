@@ -1,89 +1,173 @@
-"""A training run's arrays on disk, with a digest of the run that they belong to."""
+"""A training run on disk, with the model so far and what it takes to tell the run from another.
 
+A run is identified by what it computes: the traced step, its numbers and its data. Traces change
+with the software, so a file from other software is checked by taking its first steps again.
+"""
+
+import dataclasses
 import hashlib
-import types
-from typing import Any
+import os
+from importlib.metadata import version
+from pathlib import Path
 
-import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
+from dualgp._data.dataset import Dataset
 from dualgp._data.tables import blocks
 from dualgp._numerics.programs import Program
-from dualgp.io.archive import read_archive, write_archive
+from dualgp.io.archive import CHECKPOINT, FilePath, blaming, read_archive, write_archive
+from dualgp.io.models import encode
+from dualgp.natural_gradients.step import StepInfo
+from dualgp.training import migration
+from dualgp.training.sources.batches import AbstractSource
+from dualgp.training.steps.base import AbstractStep
 
-_KIND, _VERSION = "dualgp checkpoint", 1
 _GLIMPSE = 64
 
 
-def identify(setup: Any) -> str:
-    """A digest of the classes, settings and arrays in `setup`, the same in every process."""
+@dataclasses.dataclass
+class Run:
+    """Everything that a checkpoint must hold for training to carry on exactly."""
+
+    state: PyTree
+    infos: list[StepInfo]
+    best_state: PyTree
+    best_score: float = np.inf
+    checks_since_best: int = 0
+    checked_at: int = 0
+
+    @property
+    def iteration(self) -> int:
+        return int(self.state.iteration)
+
+    @property
+    def info(self) -> StepInfo:
+        self.infos = [jax.tree.map(lambda *parts: np.concatenate(parts), *self.infos)]
+        return jax.tree.map(lambda part: part[: self.iteration].copy(), self.infos[0])
+
+    @property
+    def result(self) -> PyTree:
+        """The state whose model training would return now."""
+        return self.best_state if np.isfinite(self.best_score) else self.state
+
+
+class Checkpoint:
+    """The file at `path`, for the run of `step` on `source` that begins with `state`."""
+
+    def __init__(
+        self,
+        path: FilePath,
+        step: AbstractStep,
+        source: AbstractSource,
+        state: PyTree,
+        validation_data: Dataset | None,
+    ):
+        self.path, self.step, self.source = path, step, source
+        plain = step.fixed(step.loss.in_numbers(source.example))
+        batch = jax.eval_shape(Dataset.unpadded, source.example)
+        advance = Program(type(step).advance, plain, state, batch)
+        code = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
+        self.identity = {
+            "software": [
+                hashlib.sha256(code).hexdigest(),
+                *map(version, ("jax", "equinox", "optax")),
+            ],
+            "data": _digest((source.identity, validation_data)),
+            "operations": advance.code.digest,
+        }
+        self.numbers = _fingerprint((advance, plain))
+
+    def exists(self) -> bool:
+        """An empty file is one that was only reserved, as `tempfile` does."""
+        return os.path.isfile(self.path) and os.path.getsize(self.path) > 0
+
+    def write(self, run: Run) -> None:
+        model: dict | str
+        try:
+            model, arrays = encode(self.step.model(run.result))
+        except (TypeError, ValueError) as error:  # The run can be resumed all the same.
+            model, arrays = str(error), {}
+        leaves = jax.tree.leaves({**vars(run), "infos": [run.info]})
+        arrays |= {f"run.{i}": np.asarray(_without_key_type(leaf)) for i, leaf in enumerate(leaves)}
+        header = {**self.identity, "model": model}
+        write_archive(self.path, *CHECKPOINT, header, {**arrays, "numbers": self.numbers})
+
+    def read(self, like: Run) -> Run:
+        header, arrays = read_archive(self.path, *CHECKPOINT)
+        with blaming(self.path, CHECKPOINT[0]):
+            run = self._ours(header, arrays, vars(like))
+        if run is None:
+            raise ValueError(
+                f"The checkpoint {self.path} is from a run with another starting model, data, key "
+                "or settings. To resume, repeat the original call, with the original untrained "
+                "model; num_iters, the total, may grow. To start afresh, give another path."
+            )
+        return Run(**run)
+
+    def _ours(self, header: dict, arrays: dict, like: dict) -> dict | None:
+        if header["version"] == 1:
+            run = _restore(arrays, "", migration.as_in_format_1(like))
+            return run and migration.from_format_1(run, self.step, self.source)
+        run = _restore(arrays, "run.", like)
+        if run is None or header["data"] != self.identity["data"]:
+            return None
+        if header["software"] != self.identity["software"]:
+            is_same = migration.replay(self.step, self.source, run["infos"][0].loss).all()
+            return run if is_same else None
+        ours, theirs = self.numbers, arrays["numbers"]
+        if header["operations"] != self.identity["operations"] or ours.shape != theirs.shape:
+            return None
+        # Another processor rounds the numbers that were derived from the user's in another way.
+        return run if np.all(np.abs(ours - theirs) <= 1e-9 * ours[:, :1]) else None
+
+
+def _digest(tree: PyTree) -> str:
+    """Of the values in `tree`, wherever and in whichever float type they are held."""
     digest = hashlib.sha256()
-
-    def visit(node: Any) -> None:
-        if isinstance(node, Program):
-            visit((node.constants, node.numbers))
-        elif isinstance(node, types.FunctionType):
-            code, cells = node.__code__, [cell.cell_contents for cell in node.__closure__ or ()]
-            numbers = [x for x in (*code.co_consts, *cells) if isinstance(x, int | float)]
-            visit((code.co_names, numbers))
-        elif isinstance(node, eqx.Module):
-            digest.update(type(node).__name__.encode())
-            visit(tuple(getattr(node, name) for name in node.__dataclass_fields__))
-        elif isinstance(node, tuple | list | dict):
-            for part in node.values() if isinstance(node, dict) else node:
-                visit(part)
-        elif eqx.is_array(node):
-            digest.update(repr(node.shape).encode())
-            for block in blocks(_without_key_type(node)):
-                digest.update(np.ascontiguousarray(block).data)
-        elif isinstance(node, str | int | float | None) or hasattr(node, "__dataclass_fields__"):
-            digest.update(repr(node).encode())
-
-    visit(setup)
+    for leaf in map(np.asarray, jax.tree.leaves(tree)):
+        digest.update(repr(leaf.shape).encode())
+        for block in blocks(leaf):
+            digest.update(np.ascontiguousarray(block, float if leaf.ndim else None).data)
     return digest.hexdigest()
 
 
-def glimpse(setup: Any) -> np.ndarray:
-    """A number that is quick to compute, and differs if the ends of the arrays in `setup` do."""
-
-    def ends(leaf: Any) -> tuple:
-        entries = np.asarray(leaf).flat
-        return np.shape(leaf), entries[:_GLIMPSE], entries[-_GLIMPSE:]
-
-    return np.asarray(int(identify(jax.tree.map(ends, setup))[:12], 16))
+def _fingerprint(tree: PyTree) -> np.ndarray:
+    """For each array, its size and a sum that any change to an entry would change."""
+    arrays = [np.ravel(_without_key_type(leaf)) for leaf in jax.tree.leaves(tree)]
+    arrays = [np.nan_to_num(a.clip(-1e200, 1e200)) for a in arrays if a.dtype.kind in "iuf"]
+    return np.array([[np.abs(a).sum(), a @ np.cos(np.arange(a.size))] for a in arrays])
 
 
-def write(path: Any, identity: str, contents: Any) -> None:
-    leaves = jax.tree.leaves(contents)
-    arrays = {str(index): np.asarray(_without_key_type(leaf)) for index, leaf in enumerate(leaves)}
-    write_archive(path, _KIND, _VERSION, {"run": identity}, arrays)
+def glimpse(tree: PyTree) -> np.ndarray:
+    """A number that is quick to compute, and differs if the ends of the arrays in `tree` do."""
+    entries = [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    ends = [(a.shape, a.flat[:_GLIMPSE], a.flat[-_GLIMPSE:]) for a in entries]
+    return np.asarray(int(_digest(ends)[:12], 16))
 
 
-def read(path: Any, identity: str, like: Any) -> Any:
-    header, arrays = read_archive(path, _KIND, _VERSION)
-    leaves, structure = jax.tree.flatten(like)
-    if header["run"] != identity or len(arrays) != len(leaves):
-        raise ValueError(
-            f"The checkpoint {path} is from a run with another starting model, data, key or "
-            "settings. To resume, repeat the original call, with the original untrained model; "
-            "num_iters, the total, may grow. To start afresh, give another path."
-        )
-    restored = [_restore(arrays[str(index)], leaf) for index, leaf in enumerate(leaves)]
-    return jax.tree.unflatten(structure, restored)
-
-
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _without_key_type(leaf: Any) -> Any:
+def _without_key_type(leaf: PyTree) -> PyTree:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
-def _restore(array: np.ndarray, like: Any) -> Any:
-    if _is_key(like):
-        return jax.random.wrap_key_data(jax.device_put(array), impl=jax.random.key_impl(like))
-    if isinstance(like, jax.Array):
-        return jax.device_put(array)
-    return array if isinstance(like, np.ndarray) else array.item()
+def _restore(arrays: dict, prefix: str, like: dict) -> dict | None:
+    """The tree `like` with the saved values, or `None` if they do not fit it."""
+    leaves, structure = jax.tree.flatten(like)
+    saved = [array for name, array in arrays.items() if name.startswith(prefix)]
+    if len(saved) != len(leaves):
+        return None
+    for index, (array, leaf) in enumerate(zip(saved, leaves, strict=True)):
+        if not isinstance(leaf, jax.Array):
+            saved[index] = array if isinstance(leaf, np.ndarray) else array.item()
+        elif array.shape != _without_key_type(leaf).shape:
+            return None
+        elif _is_key(leaf):
+            saved[index] = jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+        else:
+            saved[index] = jax.device_put(array.astype(leaf.dtype))
+    return jax.tree.unflatten(structure, saved)

@@ -2,18 +2,20 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.dataset import Dataset
 from dualgp._inference.power_ep import EPSolver
-from dualgp._inference.solvers import AbstractSolver, variational_solver
+from dualgp._inference.solvers import AbstractSolver, solver_for
 from dualgp._numerics.arrays import (
     ArrayLike,
+    Integer,
+    Key,
     as_float,
     is_traced,
     is_tracing,
@@ -22,6 +24,7 @@ from dualgp._numerics.arrays import (
 )
 from dualgp._numerics.programs import Program
 from dualgp.initialise.rescaling import in_units_of
+from dualgp.io.archive import FilePath
 from dualgp.natural_gradients.step import require_rates, require_unfrozen
 from dualgp.objectives.bounds import (
     check_model_and_data,
@@ -29,42 +32,45 @@ from dualgp.objectives.bounds import (
     require_full_data,
     require_sites,
 )
-from dualgp.objectives.losses import recognise
+from dualgp.objectives.losses import NEGATIVE_ELBO, Loss, Objective, read_loss
 from dualgp.training.loop import NEEDS_THE_HOST, train
-from dualgp.training.monitor import Monitor
-from dualgp.training.sources.batches import AbstractSource, Gathered, all_rows, shuffled
-from dualgp.training.sources.devices import AbstractDevices, OneDevice, devices_of
+from dualgp.training.monitor import Callback, Monitor
+from dualgp.training.sources.batches import AbstractSource, Gathered, Resident, all_rows, shuffled
+from dualgp.training.sources.devices import AbstractDevices, OneDevice
 from dualgp.training.sources.shuffling import seed_of
 from dualgp.training.sources.streams import Stream
 from dualgp.training.steps.coordinates import Coordinates
 from dualgp.training.steps.gradient import GradientStep
 from dualgp.training.steps.lbfgs import LBFGSStep
-from dualgp.training.steps.natural import NaturalGradientStep
-from dualgp.variational_families.base import AbstractVariationalFamily
-
-Fitted = tuple[AbstractVariationalFamily, Float[Array, " iterations"]]
+from dualgp.training.steps.natural import NaturalGradientStep, Rate
+from dualgp.training.steps.optimisers import Optax
+from dualgp.variational_families.base import Family
 
 _DEFAULT_ITERATIONS = 1000
-_BATCH_FROM_DISK = 1024
+_LARGEST_FULL_BATCH, _DEFAULT_BATCH = 100_000, 1024
 _RATES_AT_A_TIME = 4096
 
 
 def fit_natgrads(
     *,
-    model: Any,
-    train_data: Any,
-    objective: Any = None,
-    optim: Any = None,
-    natgrad_lr: Any = None,
-    beta_floor: ArrayLike = 1e-8,
-    num_iters: Any = None,
-    batch_size: Any = None,
-    key: Any = None,
-    n_total: Any = None,
-    mesh: Any = None,
-    check_every: Any = 100,
-    **monitoring: Any,
-) -> Fitted:
+    model: Family,
+    train_data: Dataset | Iterable,
+    objective: Objective | None = None,
+    optim: Optax | None = None,
+    natgrad_lr: Rate | None = None,
+    beta_floor: ArrayLike | None = None,
+    num_iters: Integer | None = None,
+    batch_size: Integer | None = None,
+    key: Key | None = None,
+    n_total: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+    check_every: Integer = 100,
+    verbose: bool | int = True,
+    callback: Callback | None = None,
+    validation_data: Dataset | None = None,
+    patience: Integer | None = None,
+    checkpoint: FilePath | None = None,
+) -> tuple[Family, Float[Array, " iterations"]]:
     """Train `q(u)` by natural gradients, and the hyperparameters with an Optax optimiser.
 
     Args:
@@ -72,7 +78,7 @@ def fit_natgrads(
         train_data: A `Dataset`, in memory or memory-mapped, or a stream: any iterable of
             `Dataset`s or `(X, y)` pairs, which are shuffled and cut into batches of one size.
         objective: The loss `(q, data) -> scalar`, called on the unwrapped model. The default is
-            the negative ELBO. Parameter priors are added to either.
+            the negative ELBO. Parameter priors are added, and every multiple trains alike.
         optim: Moves the stored, unconstrained parameters. The default is
             `dualgp.training.unit_free(optax.adam(0.02, b2=0.99))`.
         natgrad_lr: The natural-gradient rate, from 0 to 1, or an Optax schedule of them. The
@@ -80,27 +86,38 @@ def fit_natgrads(
         beta_floor: As for `natural_gradient_step`.
         num_iters: The number of iterations, counting any that a checkpoint holds. The default
             is 1,000, or one pass over a stream.
-        batch_size: Rows per iteration, or -1 for all. The default is all of those in memory, 1,024
-            from disk, and for a stream the size of its first item, within 32 to 1,024.
+        batch_size: Rows per iteration, or -1 for all. The default is all of up to 100,000 rows,
+            1,024 of more, and for a stream the size of its first item, within 32 to 1,024.
         key: A JAX key that fixes the order of the batches.
         n_total: The number of rows in a stream, unless its `Dataset`s have their own `n_total`.
         mesh: A `jax.sharding.Mesh`, over whose devices the rows of every batch are split.
         check_every: Iterations between callbacks, validations and checkpoints.
-        **monitoring: `verbose` shows a progress bar (the default). `callback` is called with a
-            `Progress`, and stops training by returning `True`. With `validation_data`, training
-            stops after `patience` (10) checks with no better held-out density, and returns the
-            best model. `checkpoint` is a file that the run is saved to and resumed from.
+        verbose: Show a progress bar.
+        callback: Called with a `Progress` at each check. It stops training by returning `True`.
+        validation_data: Held-out rows. The model with the best density on them is returned.
+        patience: Stop after this many checks with no better held-out density. The default is 10.
+        checkpoint: A file that the run is saved to and resumed from. `dualgp.load` opens it too.
 
     Returns:
-        The trained model, and the loss before each iteration. Ctrl-C returns those so far.
+        The trained model, and the loss before each iteration.
 
     Raises:
         TrainingDiverged: The loss stopped being finite. It holds the last finite model.
+        TrainingInterrupted: Ctrl-C was pressed. This `KeyboardInterrupt` holds the model so far.
+
+    Example:
+        >>> import jax, numpy as np, dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> x = np.linspace(-3, 3, 200)
+        >>> data = gp.Dataset(x, np.sin(x) + 0.05 * np.cos(91 * x))
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian()
+        >>> q = gp.variational_families.DualVariationalGaussian(model, x[::22])
+        >>> q, history = gp.fit_natgrads(model=q, train_data=data, verbose=False)
+        >>> print(q.predict_y([-np.pi / 2, np.pi / 2]).mean.round(1))
+        [-1.  1.]
     """
-    monitor = _monitor("fit_natgrads", mesh, check_every, monitoring)
-    source, num_iters = _source(
-        model, train_data, n_total, batch_size, key, num_iters, monitor.devices
-    )
+    monitor = Monitor(mesh, check_every, verbose, callback, validation_data, patience, checkpoint)
+    source, count = _source(model, train_data, n_total, batch_size, key, num_iters, monitor.devices)
     step = NaturalGradientStep(
         _start(model, train_data, source, optim),
         source.example,
@@ -109,132 +126,201 @@ def fit_natgrads(
         natgrad_lr=natgrad_lr,
         beta_floor=beta_floor,
     )
-    if callable(natgrad_lr) and num_iters is not None:
-        _check_schedule(natgrad_lr, num_iters)
-    return train(step, source, num_iters, monitor)
+    if isinstance(step.natgrad_lr, Program) and count is not None:
+        _check_schedule(step.natgrad_lr, count)
+    return train(step, source, count, monitor)
 
 
 def fit(
     *,
-    model: Any,
-    train_data: Any,
-    objective: Any = None,
-    optim: Any = None,
-    num_iters: Any = None,
-    batch_size: Any = None,
-    key: Any = None,
-    n_total: Any = None,
-    mesh: Any = None,
-    check_every: Any = 100,
-    **monitoring: Any,
-) -> Fitted:
+    model: Family,
+    train_data: Dataset | Iterable,
+    objective: Objective | None = None,
+    optim: Optax | None = None,
+    num_iters: Integer | None = None,
+    batch_size: Integer | None = None,
+    key: Key | None = None,
+    n_total: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+    check_every: Integer = 100,
+    verbose: bool | int = True,
+    callback: Callback | None = None,
+    validation_data: Dataset | None = None,
+    patience: Integer | None = None,
+    checkpoint: FilePath | None = None,
+) -> tuple[Family, Float[Array, " iterations"]]:
     """Train every parameter of a moment family with an Optax optimiser.
 
-    The arguments and results are those of `fit_natgrads`. With `collapsed_elbo` as the objective
-    any family will do, and it comes back holding the optimal `q(u)`.
+    Args:
+        model: A moment family. With `collapsed_elbo` as the objective any family will do, and it
+            comes back holding the optimal `q(u)`.
+        train_data: As for `fit_natgrads`.
+        objective: As for `fit_natgrads`.
+        optim: As for `fit_natgrads`.
+        num_iters: As for `fit_natgrads`.
+        batch_size: As for `fit_natgrads`.
+        key: As for `fit_natgrads`.
+        n_total: As for `fit_natgrads`.
+        mesh: As for `fit_natgrads`.
+        check_every: As for `fit_natgrads`.
+        verbose: As for `fit_natgrads`.
+        callback: As for `fit_natgrads`.
+        validation_data: As for `fit_natgrads`.
+        patience: As for `fit_natgrads`.
+        checkpoint: As for `fit_natgrads`.
+
+    Returns:
+        The trained model, and the loss before each iteration.
+
+    Example:
+        >>> import jax, numpy as np, dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> x = np.linspace(-3, 3, 200)
+        >>> data = gp.Dataset(x, np.sin(x) + 0.05 * np.cos(91 * x))
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian()
+        >>> q = gp.variational_families.WhitenedVariationalGaussian(model, x[::22])
+        >>> q, history = gp.fit(model=q, train_data=data, verbose=False)
+        >>> print(q.predict_y([-np.pi / 2, np.pi / 2]).mean.round(1))
+        [-1.  1.]
     """
-    monitor = _monitor("fit", mesh, check_every, monitoring)
-    source, num_iters = _source(
-        model, train_data, n_total, batch_size, key, num_iters, monitor.devices
-    )
+    monitor = Monitor(mesh, check_every, verbose, callback, validation_data, patience, checkpoint)
+    source, count = _source(model, train_data, n_total, batch_size, key, num_iters, monitor.devices)
     model = _start(model, train_data, source, optim)
     step = GradientStep(model, source.example, objective=objective, optim=optim)
-    return train(step, source, num_iters, monitor)
+    return train(step, source, count, monitor)
 
 
 def fit_lbfgs(
     *,
-    model: Any,
-    train_data: Any,
-    objective: Any = None,
+    model: Family,
+    train_data: Dataset,
+    objective: Objective | None = None,
     tolerance: ArrayLike = 1e-4,
-    num_iters: Any = None,
-    mesh: Any = None,
-    check_every: Any = 10,
-    **monitoring: Any,
-) -> Fitted:
-    """Maximise the bound on all of the data, with no rates to choose.
+    num_iters: Integer | None = None,
+    mesh: Mesh | None = None,
+    check_every: Integer = 10,
+    verbose: bool | int = True,
+    callback: Callback | None = None,
+    validation_data: Dataset | None = None,
+    patience: Integer | None = None,
+    checkpoint: FilePath | None = None,
+) -> tuple[Family, Float[Array, " iterations"]]:
+    """Minimise the loss on all of the data, with no rates to choose.
 
     L-BFGS moves the hyperparameters, and `q(u)` is solved for afresh at each trial.
 
     Args:
         model: A variational family. Its `q(u)` is not used as a start.
         train_data: A `Dataset`.
-        objective: The negative of one of the bounds in `dualgp.objectives`.
+        objective: As for `fit_natgrads`.
         tolerance: Stop once ten trials gain less than this many nats a row.
         num_iters: The most trials to make. The default is 1,000, and warns if that is too few.
         mesh: As for `fit_natgrads`.
         check_every: As for `fit_natgrads`.
-        **monitoring: As for `fit_natgrads`.
+        verbose: As for `fit_natgrads`.
+        callback: As for `fit_natgrads`.
+        validation_data: As for `fit_natgrads`.
+        patience: As for `fit_natgrads`.
+        checkpoint: As for `fit_natgrads`.
 
     Returns:
         The trained model, and the lowest loss after each trial.
+
+    Example:
+        >>> import jax, numpy as np, dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> x = np.linspace(-3, 3, 200)
+        >>> data = gp.Dataset(x, np.sin(x) + 0.05 * np.cos(91 * x))
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian()
+        >>> q = gp.variational_families.DualVariationalGaussian(model, x[::22])
+        >>> q, history = gp.fit_lbfgs(model=q, train_data=data, verbose=False)
+        >>> print(q.predict_y([-np.pi / 2, np.pi / 2]).mean.round(1))
+        [-1.  1.]
     """
-    monitor = _monitor("fit_lbfgs", mesh, check_every, monitoring)
+    monitor = Monitor(mesh, check_every, verbose, callback, validation_data, patience, checkpoint)
     check_model_and_data(model, train_data, "train_data")
-    loss = recognise(objective, model, train_data)
-    if loss.term is None:
-        raise ValueError(
-            "fit_lbfgs solves for q(u) exactly, so objective must be the negative of elbo, "
-            "dual_elbo, tight_elbo or collapsed_elbo. For any other loss, use fit_natgrads."
-        )
-    solver = variational_solver(loss.term, model.model.likelihood)
-    return _fit_profiled(
-        "fit_lbfgs", model, train_data, solver, loss.scale, tolerance, num_iters, monitor
-    )
+    loss = read_loss(objective, model, train_data)
+    solver = solver_for(loss, model)
+    return _profile("fit_lbfgs", model, train_data, loss, solver, tolerance, num_iters, monitor)
 
 
 def fit_ep(
     *,
-    model: Any,
-    train_data: Any,
+    model: Family,
+    train_data: Dataset,
     power: ArrayLike = 0.5,
     tolerance: ArrayLike = 1e-4,
-    num_iters: Any = None,
-    mesh: Any = None,
-    check_every: Any = 10,
-    **monitoring: Any,
-) -> Fitted:
+    num_iters: Integer | None = None,
+    mesh: Mesh | None = None,
+    check_every: Integer = 10,
+    verbose: bool | int = True,
+    callback: Callback | None = None,
+    validation_data: Dataset | None = None,
+    patience: Integer | None = None,
+    checkpoint: FilePath | None = None,
+) -> tuple[Family, Float[Array, " iterations"]]:
     """Sparse power expectation propagation, with hyperparameters learned on the EP energy.
 
-    `power` runs from near 0, which is variational inference, to 1, which is EP (FITC, for Gaussian
-    noise). `model` is a `DualVariationalGaussian` with one latent function. The other arguments
-    are those of `fit_lbfgs`, and the losses returned are the negative energy.
+    Args:
+        model: A `DualVariationalGaussian` with one latent function.
+        train_data: A `Dataset`.
+        power: From near 0, which is variational inference, to 1, which is EP (FITC, for Gaussian
+            noise).
+        tolerance: As for `fit_lbfgs`.
+        num_iters: As for `fit_lbfgs`.
+        mesh: As for `fit_natgrads`.
+        check_every: As for `fit_natgrads`.
+        verbose: As for `fit_natgrads`.
+        callback: As for `fit_natgrads`.
+        validation_data: As for `fit_natgrads`.
+        patience: As for `fit_natgrads`.
+        checkpoint: As for `fit_natgrads`.
+
+    Returns:
+        The trained model, and the lowest negative energy after each trial.
+
+    Example:
+        >>> import jax, numpy as np, dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> x = np.linspace(-3, 3, 200)
+        >>> data = gp.Dataset(x, np.sin(x) + 0.05 * np.cos(91 * x))
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian()
+        >>> q = gp.variational_families.DualVariationalGaussian(model, x[::22])
+        >>> q, history = gp.fit_ep(model=q, train_data=data, verbose=False)
+        >>> print(q.predict_y([-np.pi / 2, np.pi / 2]).mean.round(1))
+        [-1.  1.]
     """
-    monitor = _monitor("fit_ep", mesh, check_every, monitoring)
+    monitor = Monitor(mesh, check_every, verbose, callback, validation_data, patience, checkpoint)
     require_sites("fit_ep", model, "Build a DualVariationalGaussian from the same model.")
-    likelihood = model.model.likelihood
-    if likelihood.num_latents != 1:
+    if model.likelihood.num_latents != 1:
         raise TypeError(
-            f"fit_ep needs a likelihood with one latent function, but {type(likelihood).__name__} "
-            f"has {likelihood.num_latents}. Use fit_lbfgs or fit_natgrads."
+            f"fit_ep needs a likelihood with one latent function, but "
+            f"{type(model.likelihood).__name__} has more. Use fit_lbfgs or fit_natgrads."
         )
     check_model_and_data(model, train_data, "train_data")
     power = as_float("power", power).reshape(())
     require("power", power, (power > 0) & (power <= 1), "above 0 and at most 1")
-    solver = EPSolver(power)
-    return _fit_profiled(
-        "fit_ep", model, train_data, solver, np.float64(1), tolerance, num_iters, monitor
-    )
+    loss, solver = NEGATIVE_ELBO, EPSolver(power)
+    return _profile("fit_ep", model, train_data, loss, solver, tolerance, num_iters, monitor)
 
 
-def _fit_profiled(
+def _profile(
     caller: str,
-    model: Any,
-    data: Any,
+    model: Family,
+    data: Dataset,
+    loss: Loss,
     solver: AbstractSolver,
-    scale: Any,
-    tolerance: Any,
-    num_iters: Any,
+    tolerance: ArrayLike,
+    num_iters: Integer | None,
     monitor: Monitor,
-) -> Fitted:
+) -> tuple[Family, Array]:
     require_full_data(caller, data)
     require_unfrozen(model)
     tolerance = as_float("tolerance", tolerance).reshape(())
     require("tolerance", tolerance, tolerance >= 0, "non-negative")
     source = _all_rows(data, monitor.devices)
     coordinates = Coordinates(in_units_of(model, data), moves_q=False, unit_free=True)
-    step = LBFGSStep(coordinates, solver, scale, tolerance, source.batches.data.n)
+    step = LBFGSStep(loss, None, coordinates, solver, tolerance, source.batches.data.n)
     limit = _DEFAULT_ITERATIONS if num_iters is None else require_count("num_iters", num_iters)
     model, history = train(step, source, limit, monitor)
     if num_iters is None and len(history) == limit and not is_tracing():
@@ -243,40 +329,25 @@ def _fit_profiled(
     return model, history
 
 
-def _monitor(caller: str, mesh: Any, check_every: Any, options: dict) -> Monitor:
-    if unknown := options.keys() - {
-        "verbose",
-        "callback",
-        "validation_data",
-        "patience",
-        "checkpoint",
-    }:
-        raise TypeError(f"{caller} has no argument {min(unknown)!r}. See help(dualgp.{caller}).")
-    if "patience" in options and options.get("validation_data") is None:
-        raise ValueError("patience counts checks on validation_data, but there is none.")
-    return Monitor(devices=devices_of(mesh), check_every=check_every, **options)
-
-
 def _source(
-    model: Any,
-    data: Any,
-    n_total: Any,
-    batch_size: Any,
-    key: Any,
-    num_iters: Any,
+    model: Family,
+    data: Dataset | Iterable,
+    n_total: ArrayLike | None,
+    batch_size: Integer | None,
+    key: Key | None,
+    limit: Integer | None,
     devices: AbstractDevices,
 ) -> tuple[AbstractSource, int | None]:
     """Where the batches come from, and how many to take. `None` is as many as there are."""
     require_family(model)
-    seed, wants_all = seed_of(key), np.array_equal(batch_size, -1)
+    seed, wants_all = seed_of(key), isinstance(batch_size, Integer) and batch_size == -1
     size = None if batch_size is None or wants_all else require_count("batch_size", batch_size)
-    if num_iters is not None:
-        num_iters = require_count("num_iters", num_iters, minimum=0)
+    num_iters = None if limit is None else require_count("num_iters", limit, minimum=0)
     if isinstance(data, Iterable):
         _require_host()
         if wants_all:
             raise ValueError("batch_size=-1 asks for all of the rows, but train_data is a stream.")
-        options = {"n_total": n_total, "batch_size": size, "num_iters": num_iters}
+        options: dict = {"n_total": n_total, "batch_size": size, "num_iters": num_iters}
         return Stream(data, model, seed=seed, devices=devices, **options), num_iters
     model.check_data(data, "train_data")
     if n_total is not None:
@@ -284,7 +355,7 @@ def _source(
             "n_total is for a stream. For one Dataset, use Dataset(X, y, n_total=...)."
         )
     num_iters = _DEFAULT_ITERATIONS if num_iters is None else num_iters
-    size = _BATCH_FROM_DISK if batch_size is None and data.on_disk else size
+    size = _DEFAULT_BATCH if batch_size is None and data.n > _LARGEST_FULL_BATCH else size
     if size is None or size >= data.n:
         return _all_rows(data, devices), num_iters
     if isinstance(devices, OneDevice) and not data.on_disk:
@@ -293,14 +364,14 @@ def _source(
     return Gathered(data, seed, size, devices), num_iters
 
 
-def _start(model: Any, data: Any, source: AbstractSource, optim: Any) -> Any:
+def _start(model: Family, data: PyTree, source: AbstractSource, optim: Optax | None) -> Family:
     """A user's own optimiser starts from the values given."""
     if optim is not None:
         return model
     return in_units_of(model, source.preview if isinstance(source, Stream) else data)
 
 
-def _all_rows(data: Dataset, devices: AbstractDevices) -> Any:
+def _all_rows(data: Dataset, devices: AbstractDevices) -> Resident:
     if not isinstance(devices, OneDevice):
         _require_host()
     return all_rows(data, devices)
@@ -311,9 +382,8 @@ def _require_host() -> None:
         raise ValueError(NEEDS_THE_HOST)
 
 
-def _check_schedule(schedule: Any, num_iters: int) -> None:
+def _check_schedule(program: Program, num_iters: int) -> None:
     with jax.ensure_compile_time_eval():  # So that it is checked under a user's jit too.
-        program = Program(schedule, np.int64(0))
         rates = [
             _rates(program, np.arange(start, start + _RATES_AT_A_TIME))
             for start in range(0, num_iters, _RATES_AT_A_TIME)
@@ -323,5 +393,5 @@ def _check_schedule(schedule: Any, num_iters: int) -> None:
 
 
 @eqx.filter_jit
-def _rates(program: Any, iterations: Any) -> Array:
+def _rates(program: Program, iterations: PyTree) -> Array:
     return jax.vmap(program)(iterations)

@@ -2,21 +2,22 @@
 
 import dataclasses
 import time
-import warnings
-from typing import Any
+from collections.abc import Sized
+from types import ModuleType
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from dualgp._numerics.arrays import is_traced
+from dualgp._numerics.arrays import AnyArray, is_traced
 from dualgp._numerics.blas import one_blas_thread, with_one_blas_thread
 from dualgp._numerics.jit import compiled
 from dualgp.natural_gradients.step import StepInfo, require_rates
-from dualgp.training.monitor import Monitor, Run
+from dualgp.training.checkpoints import Run
+from dualgp.training.monitor import Monitor
 from dualgp.training.sources.batches import AbstractBatches, AbstractSource, Resident
 from dualgp.training.sources.devices import AbstractDevices
 from dualgp.training.steps.base import AbstractStep
@@ -30,7 +31,8 @@ _SHORTEST_STRETCH, _LONGEST_STRETCH = 32, 1024  # Each stretch faults its workin
 _STRETCH_SECONDS = 0.25, 2.0  # How often the progress bar moves, and how soon Ctrl-C is heard.
 _LIKELY_CAUSES = (
     "The likely cause is too large a step for the hyperparameters: lower the optimiser's learning "
-    "rate, and check that a custom kernel, likelihood or objective is finite and differentiable."
+    "rate, and check that a custom kernel, likelihood or objective is finite, differentiable "
+    "and of the right sign."
 )
 _BAD_START = (
     "The starting model cannot be evaluated. Check that the kernel is a valid covariance, that its "
@@ -38,38 +40,44 @@ _BAD_START = (
 )
 
 
-class TrainingDiverged(FloatingPointError):
-    """The loss stopped being finite.
-
-    Attributes:
-        model: The last model with a finite loss.
-        history: The finite losses. The last is that of `model`.
-        iteration: The first iteration, counted from 0, whose loss is not finite.
-    """
-
-    def __init__(self, message: str, model: Any = None, history: Any = ()):
+class _Unfinished(BaseException):
+    def __init__(
+        self, message: str, model: AbstractVariationalFamily | None = None, history: Sized = ()
+    ):
         super().__init__(message)
         self.model, self.history, self.iteration = model, history, len(history)
 
 
-class TrainingInterrupted(UserWarning):
-    """Ctrl-C ended training. The model so far is returned, and is this warning's `model` too."""
+class TrainingDiverged(_Unfinished, FloatingPointError):
+    """The loss stopped being finite.
 
-    def __init__(self, message: str, model: Any = None):
-        super().__init__(message)
-        self.model = model
+    Args:
+        message: What went wrong.
+        model: The last model with a finite loss. It is kept as an attribute, as is the next.
+        history: The finite losses. The last is that of `model`, and `iteration` counts them.
+    """
+
+
+class TrainingInterrupted(_Unfinished, KeyboardInterrupt):
+    """Ctrl-C ended training. If nothing caught it, the model is `sys.last_value.model`.
+
+    Args:
+        message: Where it ended.
+        model: The model so far. It is kept as an attribute, as is the next.
+        history: The losses so far, which `iteration` counts.
+    """
 
 
 def train(
     step: AbstractStep, source: AbstractSource, num_iters: int | None, monitor: Monitor
-) -> tuple[AbstractVariationalFamily, Array]:
+) -> tuple[PyTree, Array]:
     """Run `step` until `num_iters` are done in all, or it, `source` or `monitor` says stop."""
     with one_blas_thread():
         state = step.init()
         if is_traced((state, source.identity)):
             if monitor.is_active or not isinstance(source, Resident) or num_iters is None:
                 raise ValueError(NEEDS_THE_HOST)
-            arguments = step, state, source.batches, num_iters
+            arguments = step.fixed(), state, source.batches, num_iters
             return with_one_blas_thread(_train_traced, step.start().num_inducing, *arguments)
         run = monitor.start(step, source, Run(state, [_empty_info(np, 0)], best_state=state))
         if num_iters is not None and run.iteration > num_iters:
@@ -77,25 +85,34 @@ def train(
                 f"The checkpoint is at iteration {run.iteration}, past num_iters={num_iters}. "
                 "num_iters is the total, counting those that the checkpoint holds."
             )
-        is_interrupted = False
         try:
-            _train_on_host(step, source, num_iters, monitor, run)
-            if run.iteration > run.checked_at:
-                monitor.save(run)
-                # On a copy, so that a resumed run sees the same checks as one that never stopped.
-                last = dataclasses.replace(run)
-                monitor.check(step, last)
-                run = last
+            run = _train_and_save(step, source, num_iters, monitor, run)
         except KeyboardInterrupt:
-            monitor.save(run)
-            is_interrupted = True
-        model = step.model(run.best_state if np.isfinite(run.best_score) else run.state)
-        if is_interrupted:
-            message = f"Interrupted at iteration {run.iteration}: returning the model so far."
-            warnings.warn(TrainingInterrupted(message, model), stacklevel=3)
-        else:
-            step.warn_if_unfinished(run.state)
-        return model, jax.device_put(run.info.loss)
+            message = (
+                f"Stopped at iteration {run.iteration}. The model so far is this error's .model."
+            )
+            raise TrainingInterrupted(message, step.model(run.result), run.info.loss) from None
+        except OSError as error:  # Such as a full disk: the work so far need not be lost with it.
+            vars(error).update(model=step.model(run.result), history=run.info.loss)
+            error.add_note(f"The model at iteration {run.iteration} is this error's .model.")
+            raise
+        step.warn_if_unfinished(run.state)
+        return step.model(run.result), jax.device_put(run.info.loss)
+
+
+def _train_and_save(
+    step: AbstractStep, source: AbstractSource, num_iters: int | None, monitor: Monitor, run: Run
+) -> Run:
+    try:
+        _train_on_host(step, source, num_iters, monitor, run)
+    except KeyboardInterrupt:
+        monitor.save(run)
+        raise
+    if run.iteration > run.checked_at:
+        monitor.save(run)
+        # On a copy, so that a resumed run sees the same checks as one that never stopped.
+        monitor.check(step, run := dataclasses.replace(run))
+    return run
 
 
 def _train_on_host(
@@ -129,20 +146,22 @@ def _train_on_host(
 
 
 def _run(
-    step: AbstractStep, state: Any, window: AbstractBatches, count: int, devices: AbstractDevices
-) -> tuple[Any, StepInfo]:
+    step: AbstractStep, state: PyTree, window: AbstractBatches, count: int, devices: AbstractDevices
+) -> tuple[PyTree, StepInfo]:
     """`_stretch` from the host, with one entry of info for each step that was taken."""
-    end, info = devices.collect(_stretch(step, state, window, np.int64(count), _LONGEST_STRETCH))
+    end, info = devices.collect(
+        _stretch(step.fixed(), state, window, np.int64(count), _LONGEST_STRETCH)
+    )
     taken = int(end.iteration) - int(state.iteration)
     return end, jax.tree.map(lambda part: np.asarray(part)[:taken].copy(), info)
 
 
-def _is_finite(xp: Any, tree: Any) -> Any:
+def _is_finite(xp: ModuleType, tree: PyTree) -> PyTree:
     return xp.all(xp.array([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool))
 
 
 def _diverged(
-    step: AbstractStep, run: Run, losses: np.ndarray, stretch: Any, devices: AbstractDevices
+    step: AbstractStep, run: Run, losses: AnyArray, stretch: PyTree, devices: AbstractDevices
 ) -> TrainingDiverged:
     """`losses` end at the first that is not finite, and `stretch` covers the step before it."""
     history, state = np.concatenate([run.info.loss, losses[:-1]]), run.state
@@ -159,8 +178,8 @@ def _diverged(
 
 
 def _train_traced(
-    step: AbstractStep, state: Any, batches: AbstractBatches, num_iters: int
-) -> tuple[AbstractVariationalFamily, Array]:
+    step: AbstractStep, state: PyTree, batches: AbstractBatches, num_iters: int
+) -> tuple[PyTree, Array]:
     state, info = _stretch(step, state, batches, np.int64(num_iters), max(num_iters, 1))
     last = info.loss[jnp.maximum(state.iteration - 1, 0)]
     is_finite = _is_finite(jnp, (last, step.learned(state)))
@@ -173,8 +192,8 @@ def _train_traced(
 
 @compiled
 def _stretch(
-    step: AbstractStep, state: Any, batches: AbstractBatches, count: Any, capacity: int
-) -> tuple[Any, StepInfo]:
+    step: AbstractStep, state: PyTree, batches: AbstractBatches, count: Array, capacity: int
+) -> tuple[PyTree, StepInfo]:
     """Up to `count` steps. `count` is traced, so every length shares one compiled loop."""
 
     def advance(carry: tuple) -> tuple:
@@ -192,5 +211,5 @@ def _stretch(
     return lax.while_loop(keep_going, advance, (0, True, state, _empty_info(jnp, capacity)))[2:]
 
 
-def _empty_info(xp: Any, length: int) -> StepInfo:
-    return StepInfo(*(xp.zeros(length, kind) for kind in (float, float, bool, int)))
+def _empty_info(xp: ModuleType, length: int) -> StepInfo:
+    return StepInfo(*(xp.zeros(length, kind) for kind in (float, float, bool, int, float)))

@@ -7,40 +7,24 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from dualgp._data.dataset import Dataset
-from dualgp._numerics.arrays import require_count
+from dualgp._numerics.arrays import Integer, require_count
+from dualgp.io.archive import FilePath
 from dualgp.natural_gradients.step import StepInfo
-from dualgp.training import checkpoints
+from dualgp.training.checkpoints import Checkpoint, Run, glimpse
 from dualgp.training.sources.batches import AbstractSource
-from dualgp.training.sources.devices import AbstractDevices
+from dualgp.training.sources.devices import devices_of
 from dualgp.training.steps.base import AbstractStep
 from dualgp.variational_families.base import AbstractVariationalFamily
 
-
-@dataclasses.dataclass
-class Run:
-    """Everything that a checkpoint must hold for training to carry on exactly."""
-
-    state: Any
-    infos: list[StepInfo]
-    best_state: Any
-    best_score: float = np.inf
-    checks_since_best: int = 0
-    checked_at: int = 0
-
-    @property
-    def iteration(self) -> int:
-        return int(self.state.iteration)
-
-    @property
-    def info(self) -> StepInfo:
-        self.infos = [jax.tree.map(lambda *parts: np.concatenate(parts), *self.infos)]
-        return jax.tree.map(lambda part: part[: self.iteration].copy(), self.infos[0])
+with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets text.
+    import tqdm.auto
 
 
 @dataclasses.dataclass
@@ -64,21 +48,29 @@ class Progress:
         return self._build_model()
 
 
-@dataclasses.dataclass(kw_only=True)
+Callback: TypeAlias = Callable[[Progress], object]
+
+
+@dataclasses.dataclass
 class Monitor:
     """The options that every training function shares; `fit_natgrads` documents them."""
 
-    devices: AbstractDevices
-    check_every: Any
-    verbose: Any = True
-    callback: Any = None
-    validation_data: Any = None
-    patience: Any = 10
-    checkpoint: Any = None
+    mesh: Mesh | None
+    check_every: Integer
+    verbose: bool | int
+    callback: Callback | None
+    validation_data: Dataset | None
+    patience: Integer | None
+    checkpoint: FilePath | None
 
     def __post_init__(self) -> None:
-        self.check_every = require_count("check_every", self.check_every)
-        self.patience = require_count("patience", self.patience)
+        if self.patience is not None and self.validation_data is None:
+            raise ValueError("patience counts checks on validation_data, but there is none.")
+        self.devices, self._every = (
+            devices_of(self.mesh),
+            require_count("check_every", self.check_every),
+        )
+        self._patience = 10 if self.patience is None else require_count("patience", self.patience)
         if self.callback is not None and not callable(self.callback):
             raise TypeError(f"callback must be a function of one argument, not {self.callback!r}.")
         if not isinstance(self.checkpoint, str | os.PathLike | None):
@@ -96,27 +88,27 @@ class Monitor:
             step.start().check_data(self.validation_data, "validation_data")
         # This also makes every process wait until the leader has written an earlier checkpoint.
         self.devices.require_agreement(
-            checkpoints.glimpse(source.identity),
+            glimpse(source.identity),
             "each must pass the same train_data, batch_size and key, and reads its own share.",
         )
         if self.checkpoint is None:
             return run
-        self._identity = checkpoints.identify((step, source.identity, self.validation_data))
-        if os.path.exists(self.checkpoint):
-            run = Run(**checkpoints.read(self.checkpoint, self._identity, vars(run)))
+        self._file = Checkpoint(self.checkpoint, step, source, run.state, self.validation_data)
+        if self._file.exists():
+            run = self._file.read(run)
         else:
             self.save(run)  # A path that cannot be written fails now, before any work is done.
         self.devices.require_agreement(run.iteration, "all must see the same checkpoint file.")
         return run
 
     def until_check(self, iteration: int) -> int:
-        return self.check_every - iteration % self.check_every if self.is_active else sys.maxsize
+        return self._every - iteration % self._every if self.is_active else sys.maxsize
 
     def should_stop(self, step: AbstractStep, run: Run) -> bool:
         """Make the check that is due, if one is."""
-        is_due = run.iteration > run.checked_at and run.iteration % self.check_every == 0
+        is_due = run.iteration > run.checked_at and run.iteration % self._every == 0
         is_asked = self.is_active and is_due and self.check(step, run)
-        return bool(self.devices.poll(is_asked or run.checks_since_best >= self.patience).any())
+        return bool(self.devices.poll(is_asked or run.checks_since_best >= self._patience).any())
 
     def check(self, step: AbstractStep, run: Run) -> bool:
         """Score the model, save the run and call the callback. Returns whether that said stop."""
@@ -127,7 +119,7 @@ class Monitor:
             if score < run.best_score:
                 run.best_state, run.best_score, run.checks_since_best = run.state, score, 0
         run.checked_at = run.iteration
-        if run.iteration % self.check_every == 0:
+        if run.iteration % self._every == 0:
             self.save(run)
         if self.callback is None:
             return False
@@ -135,16 +127,14 @@ class Monitor:
 
     def save(self, run: Run) -> None:
         if self.checkpoint is not None and self.devices.is_leader:
-            checkpoints.write(self.checkpoint, self._identity, {**vars(run), "infos": [run.info]})
+            self._file.write(run)
 
     @contextlib.contextmanager
     def progress_bar(self, done: int, total: int | None) -> Iterator[Callable]:
         """Yields a function that reports a stretch of steps."""
-        if not (self.verbose and self.devices.is_leader):
+        if not (self.verbose and self.devices.is_leader and sys.stderr):
             yield lambda info: None
             return
-        with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets text.
-            from tqdm.auto import tqdm
         counts = {"shortened": 0, "floored": 0}
 
         def report(info: StepInfo) -> None:
@@ -154,12 +144,12 @@ class Monitor:
             bar.set_postfix({"loss": f"{info.loss[-1]:.6g}", **shown}, refresh=False)
             bar.update(len(info.loss))
 
-        with tqdm(total=total, initial=done, smoothing=0) as bar:
+        with tqdm.auto.tqdm(total=total, initial=done, smoothing=0) as bar:
             yield report
             bar.total = bar.n  # Stopping early is not a failure, which a notebook shows in red.
 
 
-def asks_to_stop(value: Any) -> bool:
+def asks_to_stop(value: object) -> bool:
     """Only True stops: a callback that ends in a plotting or logging call returns other things."""
     if not isinstance(value, bool | np.generic | np.ndarray | jax.Array):
         return False

@@ -2,13 +2,13 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 import paramax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import ArrayLike, as_float, as_inputs, check_inputs
@@ -17,6 +17,7 @@ from dualgp._numerics.linalg import symmetrise, vecmat
 from dualgp._sparse.basis import Basis, Hyperparameters
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
+from dualgp._sparse.terms import Tap
 from dualgp._sparse.transport import AbstractTransport
 from dualgp.gps import JointModel, Prior
 from dualgp.likelihoods import AbstractLikelihood
@@ -41,6 +42,8 @@ class AbstractVariationalFamily(eqx.Module):
     stored_fields: eqx.AbstractClassVar[tuple[str, str]]
     transport: eqx.AbstractClassVar[AbstractTransport]
     stores_sites: ClassVar[bool] = False
+    #: Unless this is set, training keeps to what `store` can hold, such as a diagonal covariance.
+    holds_any_gaussian: ClassVar[bool] = False
 
     def condition(self) -> ConditionedPosterior:
         """Factorise once, for predicting many times."""
@@ -50,8 +53,10 @@ class AbstractVariationalFamily(eqx.Module):
         """The latent mean and variance at each row: `(N,)`, or `(N, L)` for several latents."""
         return _condition(self).marginals(X)
 
-    def __call__(self, X: ArrayLike) -> LatentGaussian:
+    def __call__(self, X: "ArrayLike | AbstractVariationalFamily") -> LatentGaussian | PyTree:
         """The joint Gaussian over the latent function at `X`."""
+        if isinstance(X, AbstractVariationalFamily):
+            return _labels_for(X, self)
         return _condition(self)(X)
 
     def predict(self, X: ArrayLike) -> LatentGaussian:
@@ -74,6 +79,8 @@ class AbstractVariationalFamily(eqx.Module):
 
     def prior_kl(self) -> Float[Array, ""]:
         """`KL[q(u) || p(u)]`."""
+        if isinstance(tap := self.stored_nodes()[0], Tap):
+            return tap.answer(self, None, None)
         return _kl(_condition(self).posterior)
 
     def check_data(self, data: Any, name: str = "data") -> None:
@@ -106,6 +113,20 @@ class AbstractVariationalFamily(eqx.Module):
 
     def hyperparameters(self) -> Hyperparameters:
         return Hyperparameters(*paramax.unwrap((self.model, self.inducing_inputs)))
+
+    def with_hyperparameters(
+        self, model: JointModel, inducing_inputs: PyTree
+    ) -> "AbstractVariationalFamily":
+        return eqx.tree_at(lambda q: (q.model, q.inducing_inputs), self, (model, inducing_inputs))
+
+    def split(self) -> tuple["AbstractVariationalFamily"]:
+        """A copy with only `q(u)`, and one with only the rest."""
+        mask = jax.tree.map(lambda _: False, self)
+        return eqx.partition(self, eqx.tree_at(lambda q: q.stored_nodes(), mask, [True, True]))
+
+    def nearest(self, basis: Basis, sites: Sites) -> Sites:
+        """The sites of the `q(u)` that this family would store for `sites`."""
+        return sites if self.holds_any_gaussian else self.with_sites(basis, sites).sites(basis)
 
     def stored_nodes(self) -> list:
         """The vector and the matrix as they are held, wrappers included."""
@@ -169,6 +190,9 @@ class AbstractVariationalFamily(eqx.Module):
         return np.zeros((count, size)), np.zeros((count, size, size))
 
 
+Family = TypeVar("Family", bound=AbstractVariationalFamily)
+
+
 @compiled
 def _condition(q: AbstractVariationalFamily) -> ConditionedPosterior:
     basis = q.hyperparameters().factorise()
@@ -184,6 +208,15 @@ def _moments(conditioned: ConditionedPosterior) -> tuple[Array, Array]:
 
 
 _kl = compiled(Posterior.kl)
+
+
+def _labels_for(params: PyTree, labels: PyTree) -> PyTree:
+    """`optax.partition` takes a model of labels for a function, and calls it on the parameters."""
+    by_path = dict(jax.tree.leaves_with_path(labels))
+    return jax.tree.map_with_path(
+        lambda path, _: next(label for own, label in by_path.items() if path[: len(own)] == own),
+        params,
+    )
 
 
 def _opened(part: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+from jaxtyping import Array
+
 from dualgp._numerics.linalg import (
     lower_matmul,
     matmul,
@@ -23,11 +25,16 @@ from dualgp.variational_families.base import AbstractVariationalFamily, Stored
 class HoldSites(AbstractTransport):
     """The sites stay what they were, projected onto the inducing values at the new inputs."""
 
-    def carry(self, sites: Sites, old: Basis, new: Basis) -> Sites:
+    def carry(self, sites: Sites, old: Basis, new: Basis, pairs: Array | None = None) -> Sites:
+        """`pairs` marks which new inducing value is which old one. By default each is its own."""
+
+        def paired(matrices: Array) -> Array:
+            return matrices if pairs is None else matmul(matrices, pairs[None].astype(float))
+
         prior, Z = new.hyper.model.prior, new.hyper.Z
-        # As a correction to Kzz = L L', the projection is exactly the identity while Z stays put.
-        moved = prior.cross(Z, old.hyper.Z) - prior.cross(Z, Z)
-        whitened = new.factor.upper + lower_matmul(new.factor.inverse, moved)
+        # As a correction to Kzz = L L', an input that stays put keeps its jitter and white noise.
+        moved = prior.cross(Z, old.hyper.Z) - paired(prior.cross(Z, Z))
+        whitened = paired(new.factor.upper) + lower_matmul(new.factor.inverse, moved)
         return sites.transformed(matmul(whitened, old.factor.inverse_upper))
 
     def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:
@@ -56,6 +63,7 @@ class DualVariationalGaussian(AbstractVariationalFamily):
     stored_fields: ClassVar[tuple[str, str]] = ("dual_vector", "dual_matrix")
     transport: ClassVar[AbstractTransport] = HoldSites()
     stores_sites: ClassVar[bool] = True
+    holds_any_gaussian: ClassVar[bool] = True
 
     def __init__(
         self, model: Any, inducing_inputs: Any, dual_vector: Any = None, dual_matrix: Any = None

@@ -93,6 +93,7 @@ class WhitenedVariationalGaussian(AbstractMomentFamily):
     """The moments of `v`, where `u = μ(Z) + chol(Kzz) v`. They start at the prior."""
 
     transport: ClassVar[AbstractTransport] = HoldWhitened()
+    holds_any_gaussian: ClassVar[bool] = True
 
     def posterior(self, basis: Basis) -> Posterior:
         mean, root = self.stored()
@@ -110,6 +111,7 @@ class VariationalGaussian(AbstractMomentFamily):
     """SVGP (Hensman et al., 2013): the moments of `u` itself. They start at the prior."""
 
     transport: ClassVar[AbstractTransport] = HoldMoments()
+    holds_any_gaussian: ClassVar[bool] = True
 
     def posterior(self, basis: Basis) -> Posterior:
         mean, root = self.stored()
@@ -118,7 +120,11 @@ class VariationalGaussian(AbstractMomentFamily):
         return Posterior(solve(centred[..., None])[..., 0], solve(root), is_upper=False)
 
     def store(self, basis: Basis, sites: Sites) -> Stored:
-        mean, root = _whitened_moments(sites)
+        return self.unwhitened(basis, *_whitened_moments(sites))
+
+    @staticmethod
+    def unwhitened(basis: Basis, mean: Array, root: Array) -> Stored:
+        """The moments of `u`, from those of `v`."""
         lower = basis.factor.lower
         return basis.hyper.mean(basis.hyper.Z) + matvec(lower, mean), lower @ root
 

@@ -1,16 +1,16 @@
 """Where each iteration's rows come from."""
 
 import abc
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import AnyArray
 from dualgp.training.sources.devices import AbstractDevices
 from dualgp.training.sources.shuffling import shuffled_rows
 
@@ -34,19 +34,19 @@ class FullBatch(AbstractBatches):
 
 class Shuffled(AbstractBatches):
     data: Dataset
-    seed: Any
+    seed: AnyArray
     size: int = eqx.field(static=True)
 
     def at(self, iteration: Array) -> Dataset:
-        index, factor = shuffled_rows(jnp, self.seed, iteration, self.data.n, self.size)
-        return self.data.take(index, factor).replace(is_batch=True)
+        index = shuffled_rows(jnp, self.seed, iteration, self.data.n, self.size)
+        return self.data.take(index).replace(is_batch=True)
 
 
 class Window(AbstractBatches):
     """Batches that the host has stacked, for the iterations from `first`."""
 
     stacked: Dataset
-    first: Any
+    first: np.integer | AnyArray
 
     def at(self, iteration: Array) -> Dataset:
         position = iteration - self.first
@@ -61,10 +61,12 @@ class AbstractSource(abc.ABC):
     Attributes:
         example: Valid data with the shapes of a batch.
         identity: What decides the batches, for telling one run's checkpoint from another's.
+        epoch_rows: How many rows the first epoch shuffles.
     """
 
     example: Dataset
-    identity: Any
+    identity: PyTree
+    epoch_rows: int
 
     @abc.abstractmethod
     def window(self, start: int, count: int) -> tuple[AbstractBatches | None, int]:
@@ -74,8 +76,11 @@ class AbstractSource(abc.ABC):
 class Resident(AbstractSource):
     """Data that stays on the devices, so that the host has nothing to do."""
 
-    def __init__(self, batches: AbstractBatches, example: Dataset, identity: Any):
-        self.batches, self.example, self.identity = batches, example, identity
+    def __init__(
+        self, batches: FullBatch | Shuffled, example: Dataset, data: Dataset, *order: object
+    ):
+        self.batches, self.example = batches, example
+        self.identity, self.epoch_rows = (data, *order), data.n
 
     def window(self, start: int, count: int) -> tuple[AbstractBatches, int]:
         return self.batches, count
@@ -84,9 +89,10 @@ class Resident(AbstractSource):
 class Gathered(AbstractSource):
     """The batches of `Shuffled`, read by the host a window at a time."""
 
-    def __init__(self, data: Dataset, seed: Any, size: int, devices: AbstractDevices):
+    def __init__(self, data: Dataset, seed: AnyArray, size: int, devices: AbstractDevices):
         self._data, self._seed, self._size, self._devices = data, np.asarray(seed), size, devices
         self.example, self.identity = example_batch(data, size), (data, seed, size)
+        self.epoch_rows = data.n
 
     def window(self, start: int, count: int) -> tuple[AbstractBatches, int]:
         return self.window_at(start, start, count)
@@ -95,13 +101,10 @@ class Gathered(AbstractSource):
         """For the iterations from `first`, the batches that `Shuffled` has from `draw`."""
         # Every window has one shape, so that one compiled loop serves them all.
         capacity = np.clip(_WINDOW_BYTES // (self._size * self._data.row_bytes), 1, _LONGEST_WINDOW)
-        count, shape = min(count, int(capacity)), (capacity, self._size)
-        index, factor = np.zeros(shape, np.int64), np.zeros(shape)
+        count, index = min(count, int(capacity)), np.zeros((capacity, self._size), np.int64)
         draws = np.arange(draw, draw + count)
-        index[:count], factor[:count] = shuffled_rows(
-            np, self._seed, draws, self._data.n, self._size
-        )
-        stacked = self._devices.take(self._data, index, factor)
+        index[:count] = shuffled_rows(np, self._seed, draws, self._data.n, self._size)
+        stacked = self._devices.take(self._data, index)
         return Window(stacked.replace(is_batch=True), np.int64(first)), count
 
 
@@ -109,11 +112,11 @@ def all_rows(data: Dataset, devices: AbstractDevices) -> Resident:
     return Resident(FullBatch(devices.put(data)), data, data)
 
 
-def shuffled(data: Dataset, seed: Any, size: int) -> Resident:
+def shuffled(data: Dataset, seed: AnyArray, size: int) -> Resident:
     batches = Shuffled(jax.device_put(data), seed, size)
-    return Resident(batches, example_batch(data, size), (data, seed, size))
+    return Resident(batches, example_batch(data, size), data, seed, size)
 
 
 def example_batch(data: Dataset, size: int) -> Dataset:
-    rows = data.on_host().take(np.arange(size) % data.n, np.full(size, data.n / size))
+    rows = data.on_host().take(np.arange(size) % data.n)
     return jax.device_put(rows.replace(is_batch=True))

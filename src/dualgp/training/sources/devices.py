@@ -1,14 +1,15 @@
 """Where training runs: on one device, or with the rows of every batch split over a mesh."""
 
 import abc
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import ArrayLike
 
 
 class AbstractDevices(abc.ABC):
@@ -17,15 +18,15 @@ class AbstractDevices(abc.ABC):
         """All of `data`, where compiled code can reach it."""
 
     @abc.abstractmethod
-    def take(self, data: Dataset, index: np.ndarray, factor: np.ndarray) -> Dataset:
+    def take(self, data: Dataset, index: np.ndarray) -> Dataset:
         """`data.take`, gathered by the host. Rows are along the last axis of `index`."""
 
     @abc.abstractmethod
-    def collect(self, results: Any) -> Any:
+    def collect(self, results: PyTree) -> PyTree:
         """The results of compiled code, as ordinary arrays of this process."""
 
     @abc.abstractmethod
-    def poll(self, value: Any) -> np.ndarray:
+    def poll(self, value: ArrayLike) -> np.ndarray:
         """The `value` of every process, in order. Each must call this at the same point."""
 
     @property
@@ -33,7 +34,7 @@ class AbstractDevices(abc.ABC):
     def is_leader(self) -> bool:
         """Whether this is the one process that writes files and shows progress."""
 
-    def require_agreement(self, value: Any, fault: str) -> None:
+    def require_agreement(self, value: ArrayLike, fault: str) -> None:
         values = self.poll(value)
         if not np.array_equal(values[1:], values[:-1], equal_nan=True):
             raise ValueError(f"The processes of mesh disagree: {fault}")
@@ -43,13 +44,13 @@ class OneDevice(AbstractDevices):
     def put(self, data: Dataset) -> Dataset:
         return jax.device_put(data)
 
-    def take(self, data: Dataset, index: np.ndarray, factor: np.ndarray) -> Dataset:
-        return jax.device_put(data.on_host().take(index, factor))
+    def take(self, data: Dataset, index: np.ndarray) -> Dataset:
+        return jax.device_put(data.on_host().take(index))
 
-    def collect(self, results: Any) -> Any:
+    def collect(self, results: PyTree) -> PyTree:
         return results
 
-    def poll(self, value: Any) -> np.ndarray:
+    def poll(self, value: ArrayLike) -> np.ndarray:
         return np.asarray(value)[None]
 
     @property
@@ -58,9 +59,9 @@ class OneDevice(AbstractDevices):
 
 
 class MeshDevices(AbstractDevices):
-    """Each process reads only the rows of its own devices. Rows of no weight even the split."""
+    """Each process reads only the rows of its own devices. Padding evens the split."""
 
-    def __init__(self, mesh: Any):
+    def __init__(self, mesh: Mesh):
         if not isinstance(mesh, Mesh):
             raise TypeError(
                 "mesh must be a jax.sharding.Mesh, such as "
@@ -77,28 +78,27 @@ class MeshDevices(AbstractDevices):
             )
 
     def put(self, data: Dataset) -> Dataset:
-        return self.take(data, np.arange(data.n), np.ones(data.n))
+        return self.take(data, np.arange(data.n))
 
-    def take(self, data: Dataset, index: np.ndarray, factor: np.ndarray) -> Dataset:
+    def take(self, data: Dataset, index: np.ndarray) -> Dataset:
         *leading, size = index.shape
         slots = np.arange(size + -size % self._mesh.size).reshape(self._mesh.size, -1)
         own = slots[self._is_local].ravel()
-        factor = factor[..., own % size] * (own < size) * (slots.size / len(own))
-        part = data.on_host().take(index[..., own % size], factor)
+        part = data.on_host().take(index[..., own % size])
         sharding = NamedSharding(self._mesh, PartitionSpec(*[None] * len(leading), "rows"))
 
         def join(array: np.ndarray) -> jax.Array:
             shape = (*leading, slots.size, *array.shape[index.ndim :])
             return jax.make_array_from_process_local_data(sharding, array, shape)
 
-        return part.map_columns(join).replace(mesh=self._mesh)
+        return part.map_columns(join).replace(mesh=self._mesh, padding=slots.size - size)
 
-    def collect(self, results: Any) -> Any:
+    def collect(self, results: PyTree) -> PyTree:
         everywhere = NamedSharding(self._mesh, PartitionSpec())
         whole = jax.jit(_unchanged, out_shardings=everywhere)(results)
         return jax.device_put(jax.device_get(whole))
 
-    def poll(self, value: Any) -> np.ndarray:
+    def poll(self, value: ArrayLike) -> np.ndarray:
         if not self._mesh.is_multi_process:
             return np.asarray(value)[None]
         return multihost_utils.process_allgather(np.asarray(value))
@@ -108,9 +108,9 @@ class MeshDevices(AbstractDevices):
         return bool(self._is_local[0])
 
 
-def devices_of(mesh: Any) -> AbstractDevices:
+def devices_of(mesh: Mesh | None) -> AbstractDevices:
     return OneDevice() if mesh is None else MeshDevices(mesh)
 
 
-def _unchanged(tree: Any) -> Any:
+def _unchanged(tree: PyTree) -> PyTree:
     return tree

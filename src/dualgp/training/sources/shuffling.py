@@ -5,12 +5,14 @@ is on integers, and `xp` is `numpy` or `jax.numpy`: the host and compiled code d
 """
 
 import math
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+
+from dualgp._numerics.arrays import AnyArray, Key
 
 _DOUBLE_ROUNDS = 2
 
@@ -19,22 +21,24 @@ def batches_per_epoch(num_rows: int, size: int) -> int:
     return -(-num_rows // size)
 
 
-def shuffled_rows(xp: Any, seed: Any, iteration: Any, num_rows: int, size: int) -> tuple[Any, Any]:
-    """The rows of each iteration's batch, and the factor by which each row counts.
+def shuffled_rows(
+    xp: ModuleType, seed: AnyArray, iteration: AnyArray, num_rows: int, size: int
+) -> AnyArray:
+    """The rows of each iteration's batch: a uniform sample of `size` distinct ones.
 
-    An epoch splits a fresh permutation evenly, and fills each batch up with rows that count for
-    nothing. The mean of an epoch's batch sums is exactly the full sum.
+    An epoch deals a fresh permutation out to its batches. Any that is then short borrows rows from
+    the next, so that no loss ever sees a row that must not be counted.
     """
     per_epoch = batches_per_epoch(num_rows, size)
-    iteration = xp.asarray(iteration, np.uint64)[..., None]
-    slots = iteration % per_epoch + per_epoch * xp.arange(size, dtype=np.uint64)
-    is_row = slots < num_rows
+    iteration, turns = xp.asarray(iteration, np.uint64)[..., None], np.arange(size, dtype=np.uint64)
+    turns = turns.reshape((1,) * (iteration.ndim - 1) + (size,))
+    own = iteration % per_epoch + per_epoch * turns
+    borrowed = (iteration + 1) % per_epoch + per_epoch * (size - 1 - turns)
     epoch_key = _mix(seed + _mix(iteration // per_epoch + 1))
-    index = _permute(xp, xp.where(is_row, slots, slots[..., :1]), num_rows, epoch_key)
-    return index, is_row * float(per_epoch)
+    return _permute(xp, xp.where(own < num_rows, own, borrowed), num_rows, epoch_key)
 
 
-def _permute(xp: Any, index: Any, count: int, key: Any) -> Any:
+def _permute(xp: ModuleType, index: AnyArray, count: int, key: AnyArray) -> AnyArray:
     """A Feistel network (Luby and Rackoff, 1988) on a square grid whose last line may be short.
 
     It rotates every line by a hash of its number, then every column, and so on. Each rotation is
@@ -43,7 +47,7 @@ def _permute(xp: Any, index: Any, count: int, key: Any) -> Any:
     width = math.isqrt(count)
     full_lines, left_over = map(np.uint64, divmod(count, width))
 
-    def rotate(position: Any, length: Any, bits: Any) -> Any:
+    def rotate(position: AnyArray, length: AnyArray, bits: AnyArray) -> AnyArray:
         moved = position + (((bits >> 32) * length) >> 32)
         return xp.minimum(moved, moved - length)  # Unsigned: a negative difference is huge.
 
@@ -56,13 +60,13 @@ def _permute(xp: Any, index: Any, count: int, key: Any) -> Any:
     return line * width + column
 
 
-def _mix(bits: Any) -> Any:
+def _mix(bits: AnyArray) -> AnyArray:
     """A hash whose high bits depend on every input bit: SplitMix64's (Steele et al., 2014)."""
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     return (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
 
 
-def seed_of(key: Any) -> Any:
+def seed_of(key: Key | None) -> AnyArray:
     """64 bits from a JAX key, old style or new."""
     if key is None:
         return np.zeros((), np.uint64)
@@ -72,8 +76,9 @@ def seed_of(key: Any) -> Any:
 
 
 @jax.jit
-def _seed_of(key: Any) -> Array:
-    words = jax.random.key_data(key).astype(jnp.uint64)
-    if words.ndim != 1:
+def _seed_of(key: AnyArray) -> Array:
+    is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    words = (jax.random.key_data(key) if is_typed else key).astype(jnp.uint64)
+    if words.ndim != 1 or words.size < 2:
         raise ValueError(f"key must be one key, but has shape {key.shape}.")
     return (words[0] << 32) | words[-1]

@@ -7,13 +7,12 @@ read in blocks, and each block is shuffled and trained on as one epoch of in-mem
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from dualgp._data.dataset import Dataset
-from dualgp._numerics.arrays import as_float, require
+from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, require
 from dualgp.initialise.rescaling import preview
 from dualgp.training.sources.batches import AbstractBatches, AbstractSource, Gathered, example_batch
 from dualgp.training.sources.devices import AbstractDevices
@@ -43,10 +42,10 @@ class Stream(AbstractSource):
         pieces: Iterable,
         model: AbstractVariationalFamily,
         *,
-        n_total: Any,
+        n_total: ArrayLike | None,
         batch_size: int | None,
         num_iters: int | None,
-        seed: Any,
+        seed: AnyArray,
         devices: AbstractDevices,
     ):
         self._model, self._seed, self._devices, self._num_iters = model, seed, devices, num_iters
@@ -59,11 +58,11 @@ class Stream(AbstractSource):
         self._size = min(batch_size or int(np.clip(first.n, *_DEFAULT_SIZES)), self._total)
         held = np.clip(_BLOCK_BYTES // (self._size * first.row_bytes), 1, _BLOCK_BATCHES)
         self._block_rows = min(self._total, int(held) * self._size)
-        self.example = example_batch(self._standard(first), self._size)
-        self.identity = first, seed, self._size, self._total
         blocks = self._join(itertools.chain([first], checked))
         head = next(blocks)
-        self.preview = preview(head)
+        self._size, self.epoch_rows = min(self._size, head.n), head.n
+        self.example, self.preview = example_batch(head, self._size), preview(head)
+        self.identity = first, seed, self._size, self._total
         blocks = itertools.chain(iter([head]), blocks)  # An iterator lets go of what it has given.
         is_whole = self._block_rows == self._total
         self._blocks = enumerate(blocks if is_whole else self._warn_of_drift(blocks))
@@ -145,7 +144,7 @@ class Stream(AbstractSource):
             )
 
 
-def _as_dataset(piece: Any, number: int, model: AbstractVariationalFamily) -> Dataset | None:
+def _as_dataset(piece: object, number: int, model: AbstractVariationalFamily) -> Dataset | None:
     """A checked `Dataset`, or `None` for a pair with no rows."""
     if not isinstance(piece, Dataset) and not (isinstance(piece, tuple | list) and len(piece) == 2):
         raise TypeError(
@@ -163,7 +162,7 @@ def _as_dataset(piece: Any, number: int, model: AbstractVariationalFamily) -> Da
     return piece
 
 
-def _total_rows(first: Dataset, n_total: Any) -> int:
+def _total_rows(first: Dataset, n_total: ArrayLike | None) -> int:
     if n_total is None and not first.is_batch:
         raise ValueError(
             "Training from an iterable needs the total number of rows, to know how much a batch "

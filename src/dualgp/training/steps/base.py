@@ -1,39 +1,90 @@
 """What every step is: `step(state, batch) -> (state, info)`, where a state is only arrays."""
 
 import abc
-from typing import Any
+from typing import Generic, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import is_tracing
 from dualgp._numerics.blas import with_one_blas_thread
 from dualgp._numerics.jit import compiled
+from dualgp._numerics.modules import Module
 from dualgp.natural_gradients.step import StepInfo
+from dualgp.objectives.losses import Loss, Objective, read_loss
 from dualgp.variational_families.base import AbstractVariationalFamily
 
 
-class AbstractStep(eqx.Module):
-    """What the loop runs. Every state has an `iteration`, which counts the steps taken."""
+class AbstractState(eqx.Module):
+    """A step's arrays. `iteration` counts the steps taken."""
 
-    def init(self) -> Any:
+    iteration: Array
+
+
+State = TypeVar("State", bound=AbstractState)
+
+
+class Reader:
+    """Reads an objective again for each new shape of batch, since it may use `data.n`."""
+
+    def __init__(self, objective: Objective, example: Dataset):
+        self.objective, self.first = objective, _shape_of(example)
+        self.losses: dict[tuple, Loss] = {}
+
+    def read(self, q: AbstractVariationalFamily, batch: Dataset) -> Loss:
+        loss = self.losses.get(_shape_of(batch)) or read_loss(self.objective, q, batch)
+        return loss if is_tracing() else self.losses.setdefault(_shape_of(batch), loss)
+
+
+def _shape_of(batch: Dataset) -> tuple:
+    arrays = batch.X, batch.y, batch.weights, batch.offset
+    return batch.is_batch, *(None if array is None else array.shape for array in arrays)
+
+
+class AbstractStep(Module, Generic[State]):
+    """A training step, for your own loop. It is pure, and its state holds only arrays."""
+
+    loss: Loss
+    reader: Reader | None = eqx.field(static=True)
+
+    def init(self) -> State:
         """The state before the first step."""
-        return _init(self)
+        return _init(self.fixed())
 
-    def __call__(self, state: Any, batch: Dataset) -> tuple[Any, StepInfo]:
-        """One step on a `Dataset`. Give a mini-batch its `n_total`."""
-        return with_one_blas_thread(_advance, self.start().num_inducing, self, state, batch)
+    def __call__(self, state: State, batch: Dataset) -> tuple[State, StepInfo]:
+        """Take one step, and return the new state with what the step did.
 
-    def model(self, state: Any) -> AbstractVariationalFamily:
-        """The model that `state` stands for."""
-        return _model(self, state)
+        Args:
+            state: From `init`, or from the last step.
+            batch: The rows to step on. Give a mini-batch its `n_total`.
+        """
+        step = self
+        if self.reader is not None:
+            is_new = _shape_of(batch) != self.reader.first
+            step = self.fixed(self.reader.read(self.start(), batch) if is_new else None)
+        return with_one_blas_thread(_advance, self.start().num_inducing, step, state, batch)
 
-    def is_done(self, state: Any) -> Any:
+    def model(self, state: State) -> AbstractVariationalFamily:
+        """The model so far.
+
+        Args:
+            state: From `init`, or from any step.
+        """
+        return _model(self.fixed(), state)
+
+    def fixed(self, loss: Loss | None = None) -> "AbstractStep":
+        """This step for one shape of batch. Alike steps then share their compiled code."""
+        step = object.__new__(type(self))
+        vars(step).update(vars(self), loss=loss or self.loss, reader=None)
+        return step
+
+    def is_done(self, state: State) -> Array | bool:
         return False
 
-    def warn_if_unfinished(self, state: Any) -> None:
+    def warn_if_unfinished(self, state: State) -> None:
         """Called on the last state of a run that was not interrupted."""
 
     @abc.abstractmethod
@@ -41,21 +92,21 @@ class AbstractStep(eqx.Module):
         """The model before training."""
 
     @abc.abstractmethod
-    def learned(self, state: Any) -> Any:
+    def learned(self, state: State) -> PyTree:
         """The arrays in `state` that must be finite for the model to be."""
 
     @abc.abstractmethod
-    def initial_state(self) -> Any: ...
+    def initial_state(self) -> State: ...
 
     @abc.abstractmethod
-    def advance(self, state: Any, batch: Dataset) -> tuple[Any, StepInfo]: ...
+    def advance(self, state: State, batch: Dataset) -> tuple[State, StepInfo]: ...
 
     @abc.abstractmethod
-    def model_of(self, state: Any) -> AbstractVariationalFamily: ...
+    def model_of(self, state: State) -> AbstractVariationalFamily: ...
 
 
 @compiled
-def _init(step: AbstractStep) -> Any:
+def _init(step: AbstractStep) -> AbstractState:
     # A weakly typed leaf would make the second call of the loop compile again.
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), step.initial_state())
 
@@ -64,6 +115,6 @@ _advance = compiled(lambda step, state, batch: step.advance(state, batch))
 _model = compiled(lambda step, state: step.model_of(state))
 
 
-def plain_info(loss: Array) -> StepInfo:
+def plain_info(loss: Array, scale: Array) -> StepInfo:
     """The info of a step that has no rate, guard or floor to report."""
-    return StepInfo(loss, jnp.zeros(()), jnp.array(False), jnp.zeros((), int))
+    return StepInfo(loss, jnp.zeros(()), jnp.array(False), jnp.zeros((), int), 1 / scale)

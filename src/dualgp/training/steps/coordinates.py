@@ -1,17 +1,27 @@
 """The numbers that an optimiser moves, and the model that they stand for."""
 
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, PyTree
 
 from dualgp._numerics.jit import compiled
 from dualgp._sparse.basis import Hyperparameters
 from dualgp.inducing import grid_spacing
 from dualgp.mean_functions import Constant, Linear
-from dualgp.parameters import PositiveReal, Real, inverse_softplus, log_prior, trainable_mask
+from dualgp.natural_gradients.ascent import Ascent
+from dualgp.parameters import (
+    LowerTriangular,
+    PositiveReal,
+    Real,
+    inverse_softplus,
+    is_free,
+    log_prior,
+    trainable_mask,
+)
+from dualgp.variational_families import VariationalGaussian, WhitenedVariationalGaussian
 from dualgp.variational_families.base import AbstractVariationalFamily
 
 
@@ -20,57 +30,85 @@ class Coordinates(eqx.Module):
 
     Free of units, positive parameters move in their logarithm, inducing inputs in proportion to
     their spread, and means in prior standard deviations, so one step size suits data on any scale.
+    The moments of `u`, whose scales span those of `Kzz`, then move as those of `v`.
     """
 
     start: AbstractVariationalFamily
     moves_q: bool = eqx.field(static=True)
-    units: Any
+    whitens: bool = eqx.field(static=True)
+    units: PyTree
 
     def __init__(self, start: AbstractVariationalFamily, *, moves_q: bool, unit_free: bool):
         self.start, self.moves_q = start, moves_q
+        is_plain = all(map(is_free, start.stored_nodes(), (Real, LowerTriangular)))
+        self.whitens = unit_free and moves_q and is_plain and type(start) is VariationalGaussian
         self.units = _units(start, _mask(start, moves_q)) if unit_free else None
 
-    def initial(self) -> Any:
-        raw = trainable(self.start, self.moves_q)
+    def initial(self) -> PyTree:
+        return self.of(self.start)
+
+    def of(self, q: AbstractVariationalFamily) -> PyTree:
+        if self.whitens:
+            posterior = q.posterior(q.hyperparameters().factorise())
+            q = q.with_stored(posterior.mean, posterior.factor)
+        raw = trainable(q, self.moves_q)
         if self.units is None:
             return raw
         logged = _map_positive(lambda raw: jnp.log(jax.nn.softplus(raw)), raw)
         return jax.tree.map(jnp.divide, logged, self.units)
 
-    def model(self, params: Any) -> AbstractVariationalFamily:
+    def model(self, params: PyTree) -> AbstractVariationalFamily:
+        q = self.filled(params)
+        if not self.whitens:
+            return q
+        basis = q.hyperparameters().factorise()
+        return q.with_stored(*VariationalGaussian.unwhitened(basis, *q.stored()))
+
+    def held(self, params: PyTree) -> AbstractVariationalFamily:
+        """The model, in the family that stores what the optimiser holds."""
+        q = self.filled(params)
+        held = object.__new__(WhitenedVariationalGaussian if self.whitens else type(q))
+        vars(held).update(vars(q))
+        return held
+
+    def hyperparameters(self, params: PyTree) -> Hyperparameters:
+        return self.filled(params).hyperparameters()
+
+    def loss(self, params: PyTree, ascent: Ascent, bound: Array, gradient: PyTree) -> tuple:
+        """The loss over its scale, less the log priors, and the gradient of that in `params`.
+
+        `bound` is the value of `ascent`, and `gradient` is its gradient in the hyperparameters.
+        """
+
+        def others(params: PyTree) -> tuple[Hyperparameters, Array]:
+            q, loss, data = self.filled(params), ascent.loss, ascent.data
+            return q.hyperparameters(), log_prior(q) - loss.penalty(q, data) / loss.scale(data)
+
+        (_, extra), pullback = eqx.filter_vjp(others, params)
+        (total,) = pullback((gradient, jnp.ones(())))
+        return jax.tree.map(jnp.negative, (bound + extra, total))
+
+    def filled(self, params: PyTree) -> AbstractVariationalFamily:
         if self.units is not None:
             scaled = jax.tree.map(jnp.multiply, params, self.units)
             params = _map_positive(lambda logged: inverse_softplus(jnp.exp(logged)), scaled)
         return eqx.combine(params, eqx.filter(self.start, _mask(self.start, self.moves_q), True))
 
-    def hyperparameters(self, params: Any) -> Hyperparameters:
-        return self.model(params).hyperparameters()
 
-    def loss(self, params: Any, bound: Float[Array, ""], gradient: Any, scale: Any) -> tuple:
-        """`-scale` times a bound plus the log priors, and the gradient of that in `params`.
-
-        `gradient` is the bound's, in the hyperparameters.
-        """
-        (_, prior), pullback = eqx.filter_vjp(
-            lambda params: (self.hyperparameters(params), log_prior(self.model(params))), params
-        )
-        (total,) = pullback((gradient, jnp.ones(())))
-        return jax.tree.map(lambda part: -scale * part, (bound + prior, total))
+def trainable(q: AbstractVariationalFamily, moves_q: bool) -> PyTree:
+    """In float64, whatever the precision in which a user's own part holds its arrays."""
+    return jax.tree.map(lambda array: array.astype(float), eqx.filter(q, _mask(q, moves_q)))
 
 
-def trainable(q: AbstractVariationalFamily, moves_q: bool) -> Any:
-    return eqx.filter(q, _mask(q, moves_q))
-
-
-def _mask(q: AbstractVariationalFamily, moves_q: bool) -> Any:
+def _mask(q: AbstractVariationalFamily, moves_q: bool) -> PyTree:
     mask = trainable_mask(q)
     if moves_q:
         return mask
     return eqx.tree_at(lambda q: q.stored_nodes(), mask, [False] * 2)
 
 
-def _map_positive(function: Any, params: Any) -> Any:
-    def is_positive(node: Any) -> bool:
+def _map_positive(function: Callable, params: PyTree) -> PyTree:
+    def is_positive(node: object) -> bool:
         return isinstance(node, PositiveReal)
 
     return jax.tree.map(
@@ -81,7 +119,7 @@ def _map_positive(function: Any, params: Any) -> Any:
 
 
 @compiled
-def _units(q: AbstractVariationalFamily, mask: Any) -> Any:
+def _units(q: AbstractVariationalFamily, mask: PyTree) -> PyTree:
     hyper = q.hyperparameters()
     num_columns = hyper.Z.shape[1]
     spread = jnp.std(hyper.Z, axis=0)
@@ -90,15 +128,15 @@ def _units(q: AbstractVariationalFamily, mask: Any) -> Any:
     stride = spread * min(1.0, grid_spacing(*hyper.Z.shape)) ** 0.5
     stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
 
-    def fill(tree: Any, unit: Array) -> Any:
+    def fill(tree: PyTree, unit: Array) -> PyTree:
         """Only a `Real` is stored in the data's units. Other parameters are logarithms or such."""
 
-        def at(node: Any) -> Any:
+        def at(node: object) -> PyTree:
             return jax.tree.map(lambda _: unit if isinstance(node, Real) else jnp.ones(()), node)
 
         return jax.tree.map(at, tree, is_leaf=lambda node: isinstance(node, Real))
 
-    def mean_units(mean: Any, unit: Array) -> Any:
+    def mean_units(mean: PyTree, unit: Array) -> PyTree:
         if not isinstance(mean, Linear):
             return fill(mean, unit if isinstance(mean, Constant) else jnp.ones(()))
         size = jnp.sqrt(spread**2 + hyper.Z.mean(0) ** 2)

@@ -1,22 +1,21 @@
 """L-BFGS on the hyperparameters, with the sites converged at every trial point."""
 
 import warnings
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from dualgp._data.dataset import Dataset
-from dualgp._data.row_sums import Rows
 from dualgp._inference.solvers import AbstractSolver
-from dualgp._sparse.basis import Design
+from dualgp._numerics.arrays import AnyArray
 from dualgp._sparse.sites import Sites
+from dualgp.natural_gradients.ascent import Ascent
 from dualgp.natural_gradients.step import StepInfo
-from dualgp.training.steps.base import AbstractStep, plain_info
+from dualgp.training.steps.base import AbstractState, AbstractStep, plain_info
 from dualgp.training.steps.coordinates import Coordinates
 from dualgp.variational_families.base import AbstractVariationalFamily
 
@@ -33,56 +32,54 @@ class Point(eqx.Module):
     loss: Array
     gradient: Array
     sites: Sites
-    warm_start: Any
+    warm_start: PyTree
     remaining: Array
 
 
-class LBFGSState(eqx.Module):
+class LBFGSState(AbstractState):
     """The best point so far, and the trial to make from it: `step_size` along `direction`."""
 
-    iteration: Array
     best: Point
     direction: Array
     step_size: Array
-    memory: Any
+    memory: PyTree
     recent_losses: Array
     phase: Array
 
 
-class LBFGSStep(AbstractStep):
+class LBFGSStep(AbstractStep[LBFGSState]):
     """One trial of a backtracking line search, so that the loop can stop or save after any."""
 
     coordinates: Coordinates
     solver: AbstractSolver
-    scale: Any
-    tolerance: Any
+    tolerance: AnyArray
     num_rows: int = eqx.field(static=True)
 
     def initial_state(self) -> LBFGSState:
         params = _flatten(self.coordinates.initial())
         hyper = self.coordinates.start.hyperparameters()
         zeros, infinite = jnp.zeros_like(params), jnp.array(jnp.inf)
-        warm_start = self.solver.cold_start(self.num_rows, hyper.num_latents)
+        warm_start = self.solver.cold_start(self.num_rows, hyper)
         best = Point(params, infinite, zeros, Sites.flat(hyper), warm_start, infinite)
         zero, recent = jnp.zeros((), int), jnp.full(_WINDOW, jnp.inf)
         return LBFGSState(zero, best, zeros, jnp.ones(()), _LBFGS.init(params), recent, zero)
 
-    def advance(self, state: Any, batch: Dataset) -> tuple[LBFGSState, StepInfo]:
-        rows, best = Rows.of(batch), state.best
+    def advance(self, state: LBFGSState, batch: Dataset) -> tuple[LBFGSState, StepInfo]:
+        count, scale, best = self.loss.rows(batch).weight.sum(), self.loss.scale(batch), state.best
         is_first, is_polish = state.iteration == 0, state.phase == _POLISHING
         move = jnp.where(is_polish, 0.0, state.step_size) * state.direction
-        enough = self.tolerance * self.scale * rows.weight.sum()
+        enough = self.tolerance * scale * count
         # The sites need only be converged well within the progress that a trial can make.
         expected = jnp.minimum(-jnp.vdot(best.gradient, move), 100 * enough)
-        loose = 1e-3 * jnp.maximum(expected, enough / _WINDOW) / self.scale
-        accuracy = jnp.where(is_polish, 1e-15 * rows.weight.sum(), loose)
+        loose = 1e-3 * jnp.maximum(expected, enough / _WINDOW) / scale
+        accuracy = jnp.where(is_polish, 1e-15 * count, loose)
         max_steps = jnp.where(is_first | is_polish, 200, 30)
-        trial = self._evaluate(best.params + move, best.warm_start, rows, accuracy, max_steps)
+        trial = self._evaluate(best.params + move, best.warm_start, batch, accuracy, max_steps)
 
         descends = trial.loss <= best.loss + 1e-4 * jnp.vdot(best.gradient, move)
         is_finite = jnp.isfinite(trial.loss) & jnp.isfinite(trial.gradient).all()
         is_accepted = is_finite & (descends | is_polish)
-        accepted = (trial, *self._turn(state, trial, is_first))
+        accepted = (trial, *self._turn(state, trial, scale))
         rejected = (best, state.direction, _backtrack(state, trial), state.memory)
         best, direction, step_size, memory = _select(is_accepted, accepted, rejected)
 
@@ -92,12 +89,12 @@ class LBFGSStep(AbstractStep):
         recent = jnp.append(state.recent_losses[1:], best.loss)
         phase = jnp.where(is_polish, _DONE, phase).astype(int)
         state = LBFGSState(state.iteration + 1, best, direction, step_size, memory, recent, phase)
-        return state, plain_info(best.loss)
+        return state, plain_info(best.loss, scale)
 
-    def is_done(self, state: Any) -> Any:
+    def is_done(self, state: LBFGSState) -> Array:
         return state.phase == _DONE
 
-    def warn_if_unfinished(self, state: Any) -> None:
+    def warn_if_unfinished(self, state: LBFGSState) -> None:
         if state.best.remaining > (0.1 if self.is_done(state) else 1.0):
             warnings.warn(
                 "The sites did not converge: a further step would still move q by "
@@ -109,33 +106,37 @@ class LBFGSStep(AbstractStep):
     def start(self) -> AbstractVariationalFamily:
         return self.coordinates.start
 
-    def learned(self, state: Any) -> Any:
+    def learned(self, state: LBFGSState) -> PyTree:
         return state.best.params, state.best.sites
 
-    def model_of(self, state: Any) -> AbstractVariationalFamily:
+    def model_of(self, state: LBFGSState) -> AbstractVariationalFamily:
         q = self.coordinates.model(self._unravel(state.best.params))
         return q.with_sites(q.hyperparameters().factorise(), state.best.sites)
 
-    def _unravel(self, params: Array) -> Any:
+    def _unravel(self, params: Array) -> PyTree:
         return ravel_pytree(self.coordinates.initial())[1](params)
 
     def _evaluate(
-        self, params: Array, warm_start: Any, rows: Rows, accuracy: Array, max_steps: Array
+        self, params: Array, warm_start: PyTree, batch: Dataset, accuracy: Array, max_steps: Array
     ) -> Point:
         tree = self._unravel(params)
-        design = Design(self.coordinates.hyperparameters(tree).factorise(), rows)
-        solution = self.solver.solve(design, warm_start, accuracy, max_steps)
-        loss, gradient = self.coordinates.loss(tree, solution.bound, solution.gradient, self.scale)
-        flat = _flatten(gradient)
+        basis = self.coordinates.hyperparameters(tree).factorise()
+        ascent = Ascent(self.loss, self.start(), basis, batch)
+        solution = self.solver.solve(ascent, warm_start, accuracy, max_steps)
+        loss, gradient = self.coordinates.loss(tree, ascent, solution.bound, solution.gradient)
+        loss, flat = (self.loss.scale(batch) * part for part in (loss, _flatten(gradient)))
         return Point(params, loss, flat, solution.sites, solution.warm_start, solution.remaining)
 
-    def _turn(self, state: LBFGSState, new: Point, is_first: Array) -> tuple[Array, Array, Any]:
+    def _turn(self, state: LBFGSState, new: Point, scale: Array) -> tuple[Array, Array, PyTree]:
         """The direction, step size and memory after moving to `new`."""
         if new.params.size == 0:
             return state.direction, state.step_size, state.memory
-        old = state.best
+        old, is_first = state.best, state.iteration == 0
         is_convex = jnp.vdot(new.params - old.params, new.gradient - old.gradient) > 0
         ascent, memory = _LBFGS.update(new.gradient, state.memory, new.params)
+        # With no memory yet, the length of the step is the one thing that the scale could change.
+        first = new.gradient / jnp.maximum(scale, jnp.linalg.norm(new.gradient))
+        ascent = jnp.where(is_first, first, ascent)
         # Without positive curvature L-BFGS has nothing to learn: keep going, twice as far.
         onward = 2 * state.step_size * state.direction
         direction, memory = _select(is_convex | is_first, (-ascent, memory), (onward, state.memory))
@@ -146,7 +147,7 @@ class LBFGSStep(AbstractStep):
         return direction, jnp.minimum(1.0, _LARGEST_MOVE / jnp.abs(direction).max()), memory
 
 
-def _flatten(tree: Any) -> Array:
+def _flatten(tree: PyTree) -> Array:
     return ravel_pytree(tree)[0].astype(float)  # An empty tree would give float32.
 
 
@@ -157,5 +158,5 @@ def _backtrack(state: LBFGSState, trial: Point) -> Array:
     return state.step_size * jnp.clip(jnp.nan_to_num(share), 0.1, 0.5)
 
 
-def _select(condition: Array, if_true: Any, if_false: Any) -> Any:
+def _select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

@@ -1,75 +1,97 @@
 """A natural step on the sites, and an optimiser's on the hyperparameters."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from dualgp._data.dataset import Dataset
-from dualgp._numerics.arrays import ArrayLike
+from dualgp._numerics.arrays import AnyArray, ArrayLike
 from dualgp._numerics.linalg import Cholesky
 from dualgp._numerics.programs import Program
 from dualgp._sparse.basis import Basis
 from dualgp._sparse.sites import Sites
+from dualgp.natural_gradients.ascent import Ascent
 from dualgp.natural_gradients.step import StepInfo, as_floor, as_rate, natural_loss, update_sites
 from dualgp.objectives.bounds import check_model_and_data
-from dualgp.objectives.losses import Loss
+from dualgp.objectives.losses import Objective
 from dualgp.parameters import rewrap
-from dualgp.training.steps.base import AbstractStep
-from dualgp.training.steps.optimisers import Optimiser
+from dualgp.training.steps.base import AbstractState, AbstractStep, Reader
+from dualgp.training.steps.optimisers import Optax, Optimiser
 from dualgp.variational_families.base import AbstractVariationalFamily
 
+#: A number from 0 to 1, or a schedule from the iteration to one.
+Rate: TypeAlias = ArrayLike | Callable[..., ArrayLike]
 
-class NaturalGradientState(eqx.Module):
+
+class NaturalGradientState(AbstractState):
     """`sites` are whitened by `factor`, the Cholesky factor of `Kzz` at `params`."""
 
-    iteration: Array
-    params: Any
-    optimiser: Any
+    params: PyTree
+    optimiser: PyTree
     factor: Cholesky
     sites: Sites
 
 
-class NaturalGradientStep(AbstractStep):
-    """The step of `fit_natgrads`, which documents the arguments, for use in your own loop.
+@final
+class NaturalGradientStep(AbstractStep[NaturalGradientState]):
+    """The step of `fit_natgrads`, for use in your own loop.
 
-    `train_data` is the data or any one batch of it: it is checked against the model, and not kept.
+    Args:
+        model: A variational family, to start from.
+        train_data: The data or any one batch of it. It is checked against the model, and not kept.
+        objective: As for `fit_natgrads`.
+        optim: As for `fit_natgrads`.
+        natgrad_lr: As for `fit_natgrads`.
+        beta_floor: As for `natural_gradient_step`.
+
+    Example:
+        >>> import jax, numpy as np, dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> x = np.linspace(-3, 3, 50)
+        >>> data = gp.Dataset(x, np.sin(x))
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian()
+        >>> q = gp.variational_families.DualVariationalGaussian(model, x[::7])
+        >>> step = gp.training.NaturalGradientStep(q, data)
+        >>> state, info = jax.lax.scan(lambda state, _: step(state, data), step.init(), length=200)
+        >>> print(step.model(state).marginals([np.pi / 2])[0].round(1))
+        [1.]
     """
 
     optimiser: Optimiser
-    loss: Loss
-    natgrad_lr: Any
-    decay: Any
-    beta_floor: Any
+    natgrad_lr: AnyArray | Program
+    decay: np.float64
+    beta_floor: AnyArray | None
 
     def __init__(
         self,
-        model: Any,
-        train_data: Any,
+        model: AbstractVariationalFamily,
+        train_data: Dataset,
         *,
-        objective: Any = None,
-        optim: Any = None,
-        natgrad_lr: Any = None,
-        beta_floor: ArrayLike = 1e-8,
+        objective: Objective | None = None,
+        optim: Optax | None = None,
+        natgrad_lr: Rate | None = None,
+        beta_floor: ArrayLike | None = None,
     ):
         check_model_and_data(model, train_data, "train_data")
         self.loss = natural_loss(objective, model, train_data)
+        self.reader = None if objective is None else Reader(objective, train_data)
         self.optimiser = Optimiser(optim, rewrap(model), moves_q=False)
         # A constant is the default with no decay, so that the two share compiled code.
-        natgrad_lr, decay = (0.1, 1 / 400) if natgrad_lr is None else (natgrad_lr, 0.0)
-        is_schedule, self.decay = callable(natgrad_lr), np.float64(decay)
-        self.natgrad_lr = Program(natgrad_lr, np.int64(0)) if is_schedule else as_rate(natgrad_lr)
-        self.beta_floor = as_floor(beta_floor, model)
+        self.decay = np.float64(1 / 400 if natgrad_lr is None else 0)
+        rate = 0.1 if natgrad_lr is None else natgrad_lr
+        self.natgrad_lr = Program(rate, np.int64(0)) if callable(rate) else as_rate(rate)
+        self.beta_floor = as_floor(beta_floor, model, self.loss)
 
     def rate_at(self, iteration: Array, batch: Dataset) -> Array:
-        if callable(self.natgrad_lr):
+        if isinstance(self.natgrad_lr, Program):
             return jnp.asarray(self.natgrad_lr(iteration), jnp.float64)
         # Sites remember about 2 / rate batches, so the rate falls until that is all of the data.
         lowest = self.natgrad_lr / (1 + self.decay * iteration)
-        return jnp.clip(batch.n / batch.n_total, lowest, self.natgrad_lr)
+        return jnp.clip((batch.n - batch.padding) / batch.n_total, lowest, self.natgrad_lr)
 
     def initial_state(self) -> NaturalGradientState:
         coordinates = self.optimiser.coordinates
@@ -79,34 +101,42 @@ class NaturalGradientStep(AbstractStep):
         optimiser = self.optimiser.init(params)
         return NaturalGradientState(jnp.zeros((), int), params, optimiser, basis.factor, sites)
 
-    def advance(self, state: Any, batch: Dataset) -> tuple[NaturalGradientState, StepInfo]:
-        coordinates = self.optimiser.coordinates
-        family, basis = coordinates.start, self._basis(state)
+    def advance(
+        self, state: NaturalGradientState, batch: Dataset
+    ) -> tuple[NaturalGradientState, StepInfo]:
+        coordinates, scale = self.optimiser.coordinates, self.loss.scale(batch)
+        ascent = Ascent(self.loss, coordinates.start, self._basis(state), batch)
         rate = self.rate_at(state.iteration, batch)
-        update = update_sites(family, basis, state.sites, batch, self.loss, rate, self.beta_floor)
-        loss, gradient = coordinates.loss(
-            state.params, update.bound, update.gradient, self.loss.scale
-        )
+        update = update_sites(ascent, state.sites, rate, self.beta_floor)
+        loss, gradient = coordinates.loss(state.params, ascent, update.bound, update.gradient)
         # While the sites lag far behind the data the gradient is huge and says little. At full
         # strength it would fill an adaptive optimiser's memory, and slow every later step.
         sites_move = callable(self.natgrad_lr) or rate > 0
         trust = jnp.where(sites_move, jnp.maximum(1.0, 2 * update.lag) ** -2, 1.0)
         gradient = jax.tree.map(lambda part: trust * part, gradient)
-        params, optimiser = self.optimiser.step(state.params, state.optimiser, gradient)
-        moved = coordinates.hyperparameters(params).factorise()
-        sites = family.transport.carry(update.sites, basis, moved)
-        state = NaturalGradientState(state.iteration + 1, params, optimiser, moved.factor, sites)
-        return state, eqx.tree_at(lambda info: info.loss, update.info, loss)
+        params, optimiser = self.optimiser.step(state.params, state.optimiser, gradient, loss)
+        moved, sites = self._carry(update.sites, ascent.basis, params)
+        is_short = update.rate < rate
+        info = StepInfo(scale * loss, update.rate, is_short, update.num_floored, trust / scale)
+        return NaturalGradientState(
+            state.iteration + 1, params, optimiser, moved.factor, sites
+        ), info
 
-    def model_of(self, state: Any) -> AbstractVariationalFamily:
-        q = self.optimiser.coordinates.model(state.params)
-        return q.with_sites(self._basis(state), state.sites)
+    def model_of(self, state: NaturalGradientState) -> AbstractVariationalFamily:
+        params = self.optimiser.result(state.params, state.optimiser)
+        at = self._basis(state), state.sites
+        at = at if params is state.params else self._carry(state.sites, at[0], params)
+        return self.optimiser.coordinates.model(params).with_sites(*at)
 
     def start(self) -> AbstractVariationalFamily:
         return self.optimiser.coordinates.start
 
-    def learned(self, state: Any) -> Any:
+    def learned(self, state: NaturalGradientState) -> PyTree:
         return state.params, state.sites
 
     def _basis(self, state: NaturalGradientState) -> Basis:
         return Basis(self.optimiser.coordinates.hyperparameters(state.params), state.factor)
+
+    def _carry(self, sites: Sites, basis: Basis, params: PyTree) -> tuple[Basis, Sites]:
+        moved = self.optimiser.coordinates.hyperparameters(params).factorise()
+        return moved, self.start().transport.carry(sites, basis, moved)
