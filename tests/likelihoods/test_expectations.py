@@ -135,3 +135,14 @@ def test_wrapped_and_unwrapped_likelihoods_agree():
     row = [1.0], [0.2], [0.5]
     found = lk.Gaussian(0.3).expected_log_likelihood(*row)
     np.testing.assert_allclose(found, unwrapped.expected_log_likelihood(*row), rtol=1e-14)
+
+
+def test_only_a_log_link_or_an_unknown_one_limits_a_natural_step():
+    def radius(likelihood):
+        return np.ravel(likelihood.trust_radius(jnp.full(likelihood.num_latents, 10.0))).tolist()
+
+    assert radius(lk.HeteroscedasticGaussian()) == [np.inf, 3]
+    assert all(radius(kind()) == [3] for kind in (*lk.LOG_LINKED, lk.Beta))
+    free = lk.Gaussian, lk.StudentT, lk.Bernoulli, lk.Binomial
+    assert all(radius(kind()) == [np.inf] for kind in free)
+    assert radius(oracles.Insensitive()) == [30]

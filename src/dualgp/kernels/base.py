@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, TypeAlias, final
 
 import equinox as eqx
@@ -25,7 +25,7 @@ from dualgp._numerics.arrays import (
     require_count,
 )
 from dualgp._numerics.modules import Module
-from dualgp.kernels.columns import Dims, active_columns, as_active_dims
+from dualgp.kernels.columns import active_columns, as_active_dims
 from dualgp.kernels.features import Draws, RandomFeatures, draw_signs
 from dualgp.parameters import Learnable, ParameterLike, PositiveReal, freeze_inside, learnable
 
@@ -69,14 +69,14 @@ class AbstractKernel(Module):
         2.0
     """
 
-    active_dims: Dims = eqx.field(static=True, default=None, kw_only=True, converter=as_active_dims)
+    active_dims: ArrayLike | slice | None = eqx.field(
+        static=True, default=None, kw_only=True, converter=as_active_dims
+    )
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         call = inspect.getattr_static(cls, "__call__")
-        if not any(
-            hasattr(call, mark) for mark in ("__isabstractmethod__", "__final__", "_public")
-        ):
+        if not {"__isabstractmethod__", "__final__", "_public"} & set(dir(call)):
             cls.__call__ = _made_public(call)  # type: ignore[method-assign]
 
     @abc.abstractmethod
@@ -144,9 +144,15 @@ class AbstractKernel(Module):
             num_columns: The number of columns in the inputs.
         """
         num_features = require_count("num_features", num_features)
-        return _sample_features(
-            self, jnp.asarray(key), num_features, require_count("num_columns", num_columns)
-        )
+        num_columns = require_count("num_columns", num_columns)
+        return self._sample_features(jnp.asarray(key), num_features, num_columns)
+
+    @eqx.filter_jit
+    def _sample_features(self, key: Array, num_features: int, num_columns: int) -> RandomFeatures:
+        kernel = paramax.unwrap(self)
+        kernel._validate(num_columns)
+        draws = kernel._draw(key, num_features, kernel._width(num_columns))
+        return RandomFeatures(draws, *eqx.partition(kernel, eqx.is_array), num_columns)
 
     def __add__(self, other: Operand) -> "AbstractKernel":
         return Sum._join(self, other)
@@ -239,16 +245,6 @@ def _evaluate(kernel: AbstractKernel, method: str, *inputs: Array) -> Float[Arra
     return getattr(kernel, method)(*map(kernel._select, inputs))
 
 
-@eqx.filter_jit
-def _sample_features(
-    kernel: AbstractKernel, key: Array, num_features: int, num_columns: int
-) -> RandomFeatures:
-    kernel = paramax.unwrap(kernel)
-    kernel._validate(num_columns)
-    draws = kernel._draw(key, num_features, kernel._width(num_columns))
-    return RandomFeatures(draws, *eqx.partition(kernel, eqx.is_array), num_columns)
-
-
 class AbstractMatrixKernel(AbstractKernel):
     """A kernel written on whole matrices, from which its value on two rows follows."""
 
@@ -322,7 +318,7 @@ def _as_parts(
 class AbstractCombination(AbstractMatrixKernel):
     """Kernels combined entry by entry."""
 
-    kernels: tuple[AbstractKernel, ...] = eqx.field(converter=_as_parts)
+    kernels: Sequence[AbstractKernel] = eqx.field(converter=_as_parts)
     _operator: ClassVar[Callable]
 
     @classmethod
@@ -331,7 +327,7 @@ class AbstractCombination(AbstractMatrixKernel):
         parts: list[AbstractKernel] = []
         for k in map(_as_kernel, operands):
             parts += k.kernels if isinstance(k, cls) and k.active_dims is None else [k]
-        return cls(tuple(parts))
+        return cls(parts)
 
     def _over_parts(self, method: str, *inputs: Array) -> Array:
         values = (getattr(k, method)(*map(k._select, inputs)) for k in self.kernels)

@@ -1,19 +1,16 @@
 """Which columns a kernel reads."""
 
-from typing import Any, TypeAlias
-
 import numpy as np
+from jaxtyping import PyTree
 
 from dualgp._numerics.arrays import ArrayLike
-
-Dims: TypeAlias = tuple | None
 
 # A slice such as `2:` depends on the number of columns, and slices are not hashable before
 # Python 3.12, so it is stored as `(_OPEN_SLICE, start, stop, step)`.
 _OPEN_SLICE = "slice"
 
 
-def as_active_dims(value: ArrayLike | slice | None) -> Dims:
+def as_active_dims(value: ArrayLike | slice | None) -> tuple | None:
     """A user's `active_dims` as a hashable tuple."""
     if value is None or (isinstance(value, tuple) and value[:1] == (_OPEN_SLICE,)):
         return value
@@ -32,7 +29,7 @@ def as_active_dims(value: ArrayLike | slice | None) -> Dims:
     return tuple(dims.tolist())
 
 
-def active_columns(owner: Any, num_columns: int) -> list[int]:
+def active_columns(owner: PyTree, num_columns: int) -> list[int]:
     """The positions that `owner.active_dims` picks among `num_columns` columns."""
     dims, everything = as_active_dims(owner.active_dims), range(num_columns)
     if dims is None:

@@ -27,6 +27,12 @@ class RandomFeatures(Module):
     """A map `φ` from inputs to features, with `E[φ(X) φ(X')ᵀ] = k(X, X')`.
 
     A kernel's `sample_features` makes one.
+
+    Args:
+        draws: The random numbers, such as frequencies and phases.
+        kernel_arrays: The arrays of the unwrapped kernel.
+        kernel_structure: The rest of that kernel.
+        num_columns: The number of columns in the inputs.
     """
 
     draws: Draws

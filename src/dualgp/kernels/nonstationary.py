@@ -1,7 +1,8 @@
 """Kernels that depend on where their inputs are, and not only on how far apart."""
 
 from collections.abc import Callable
-from typing import final
+from functools import partial
+from typing import TYPE_CHECKING, final
 
 import equinox as eqx
 import jax
@@ -15,50 +16,11 @@ from dualgp.kernels.features import Draws, draw_signs
 from dualgp.parameters import Learnable, PositiveReal, freeze_inside, learnable
 
 
-@final
-class Linear(AbstractMatrixKernel):
-    """`Σ_d variance_d x_d x'_d`: linear functions through the origin.
+class AbstractDotProductKernel(AbstractMatrixKernel):
+    """`(shift + Σ_d variance_d x_d x'_d)^degree`."""
 
-    Args:
-        variance: The variance of the slope: one number, or one per column.
-        active_dims: The columns to read, as a list of positions or a slice. All by default.
-    """
-
-    variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
-
-    _per_column = ("variance",)
-
-    def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
-        return (X1 * jnp.atleast_2d(self.variance)) @ X2.T
-
-    def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
-        return jnp.sum(jnp.atleast_2d(self.variance) * X**2, axis=1)
-
-    def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
-        return draw_signs(key, num_columns, num_features)
-
-    def _features(self, draws: Draws, X: Float[Array, "N D"]) -> Float[Array, "N F"]:
-        return (X * jnp.sqrt(jnp.atleast_2d(self.variance))) @ draws
-
-
-def _as_degree(degree: Integer) -> int:
-    return require_count("degree", degree)
-
-
-@final
-class Polynomial(AbstractMatrixKernel):
-    """`(shift + Σ_d variance_d x_d x'_d)^degree`.
-
-    Args:
-        degree: A positive integer, which is not trained.
-        shift: The weight of the lower powers.
-        variance: The weight of the inner product: one number, or one per column.
-        active_dims: The columns to read, as a list of positions or a slice. All by default.
-    """
-
-    degree: int = eqx.field(static=True, default=2, converter=_as_degree)
-    shift: Learnable = learnable(PositiveReal, "shift", default=1.0)
-    variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
+    if TYPE_CHECKING:  # Fields here would change the order of the subclasses' arguments.
+        degree, shift, variance = 1, Learnable(), Learnable()
 
     _per_column = ("variance",)
 
@@ -77,8 +39,38 @@ class Polynomial(AbstractMatrixKernel):
         return jnp.prod(jnp.sqrt(self.shift) + projections, axis=0)
 
 
-def _as_base(base: AbstractKernel | NonTrainable) -> AbstractKernel:
-    return require_kernel("base", base)
+@final
+class Linear(AbstractDotProductKernel):
+    """`Σ_d variance_d x_d x'_d`: linear functions through the origin.
+
+    Args:
+        variance: The variance of the slope: one number, or one per column.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
+
+    variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
+
+    degree, shift = 1, 0.0  # type: ignore[assignment]
+
+
+def _as_degree(degree: Integer) -> int:
+    return require_count("degree", degree)
+
+
+@final
+class Polynomial(AbstractDotProductKernel):
+    """`(shift + Σ_d variance_d x_d x'_d)^degree`.
+
+    Args:
+        degree: A positive integer, which is not trained.
+        shift: The weight of the lower powers.
+        variance: The weight of the inner product: one number, or one per column.
+        active_dims: The columns to read, as a list of positions or a slice. All by default.
+    """
+
+    degree: int = eqx.field(static=True, default=2, converter=_as_degree)
+    shift: Learnable = learnable(PositiveReal, "shift", default=1.0)
+    variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
 
 
 def _as_network(network: Callable | NonTrainable) -> Callable:
@@ -112,7 +104,7 @@ class Deep(AbstractMatrixKernel):
         >>> gp.kernels.Deep(gp.kernels.RBF([1.0, 1.0]), network).check_columns(3)
     """
 
-    base: AbstractKernel = eqx.field(converter=_as_base)
+    base: AbstractKernel = eqx.field(converter=partial(require_kernel, "base"))
     network: Callable = eqx.field(converter=_as_network)
 
     def _outputs(self, X: Float[Array, "N D"]) -> Float[Array, "N E"]:

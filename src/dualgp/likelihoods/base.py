@@ -281,9 +281,10 @@ class AbstractLikelihood(Module):
         step = 1 + jnp.sqrt(jnp.max(variance))
         return invert_cdf(cdf, probability, jnp.ravel(mean)[0], step, self.discrete)
 
-    def _sample(self, key: Array, mean: Row, variance: Row) -> Row:
-        key, f = draw_latent(key, mean, variance)
-        return jnp.asarray(self.conditional_sample(key, f), dtype=float)
+    def _sample(self, key: Array, mean: Row, variance: Row, *given: Row) -> Row:
+        key, latent_key = jax.random.split(key)
+        f = mean + jnp.sqrt(variance) * jax.random.normal(latent_key, mean.shape)
+        return jnp.asarray(self.conditional_sample(key, f, *given), dtype=float)
 
     def _probs(self, mean: Row, variance: Row) -> Row:
         raise TypeError(
@@ -291,20 +292,11 @@ class AbstractLikelihood(Module):
         )
 
 
-def draw_latent(key: Array, mean: Row, variance: Row) -> tuple[Array, Row]:
-    """A fresh key, and a draw of f."""
-    key, latent_key = jax.random.split(key)
-    return key, mean + jnp.sqrt(variance) * jax.random.normal(latent_key, mean.shape)
-
-
 class AbstractLogLinked(AbstractLikelihood):
-    """y has mean μ = exp(f). Its variance is `_dispersion` times μ², plus μ if y is a count."""
+    """y has mean μ = exp(f). Its variance is μ² / `concentration`, if any, plus μ for a count."""
 
     log_concave = True
     _fixed_radius = LOG_LINK_RADIUS
-
-    def _dispersion(self) -> Number:
-        return 1 / self.concentration  # type: ignore[attr-defined]
 
     def log_density(self, y: Row, f: Row) -> Scalar:
         return self._expected_log_density(y, f, jnp.zeros(()))
@@ -313,6 +305,6 @@ class AbstractLogLinked(AbstractLikelihood):
         return jnp.exp(mean + variance / 2)
 
     def _variance(self, mean: Row, variance: Row) -> Row:
-        rate = self._mean(mean, variance)
-        spread = rate**2 * (jnp.expm1(variance) + jnp.exp(variance) * self._dispersion())
+        rate, concentration = self._mean(mean, variance), getattr(self, "concentration", np.inf)
+        spread = rate**2 * jnp.expm1(variance + jnp.log1p(1 / concentration))
         return rate + spread if self.discrete else spread

@@ -1,6 +1,5 @@
 """Class labels 0, 1, 2, ...: binary, ordered, or unordered."""
 
-import abc
 from typing import final
 
 import equinox as eqx
@@ -27,16 +26,13 @@ from dualgp.parameters import (
 
 
 class AbstractClassLikelihood(AbstractLikelihood):
-    """A likelihood whose predictions all follow from its class probabilities."""
+    """A likelihood whose predictions all follow from its class probabilities, `_probs`."""
 
     num_classes: eqx.AbstractVar[int]
 
     discrete = True
     _fixed_radius = np.inf
     _columns_remedy = "Pass one column of labels; for one-hot rows, that is y.argmax(axis=1)."
-
-    @abc.abstractmethod
-    def _probs(self, mean: Row, variance: Row) -> Row: ...
 
     def check_values(self, y: np.ndarray) -> None:
         super().check_values(y)
@@ -59,7 +55,7 @@ class AbstractClassLikelihood(AbstractLikelihood):
     def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
         return jnp.sum(jnp.cumsum(self._probs(mean, variance))[:-1] < probability, dtype=float)
 
-    def _sample(self, key: Array, mean: Row, variance: Row) -> Row:
+    def _sample(self, key: Array, mean: Row, variance: Row, *given: Row) -> Row:
         # Unordered labels have no quantiles to report, but are drawn in the same way.
         return AbstractClassLikelihood._quantile(self, mean, variance, jax.random.uniform(key))
 
@@ -97,6 +93,7 @@ class Bernoulli(AbstractClassLikelihood):
 
     @property
     def log_concave(self) -> bool:  # type: ignore[override]
+        """True unless labels may be flipped."""
         return self.label_noise == 0
 
     def log_density(self, y: Row, f: Row) -> Scalar:
@@ -221,6 +218,7 @@ class Softmax(AbstractClassLikelihood):
 
     @property
     def num_latents(self) -> int:  # type: ignore[override]
+        """One for each class."""
         return self.num_classes
 
     def log_density(self, y: Row, f: Row) -> Scalar:

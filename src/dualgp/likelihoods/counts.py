@@ -11,8 +11,8 @@ from jaxtyping import Array
 
 from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, is_traced, require
 from dualgp.distributions import SupportsMoments
-from dualgp.likelihoods.base import AbstractLikelihood, AbstractLogLinked, draw_latent
-from dualgp.likelihoods.links import LINKS, AbstractLink, log_sigmoid, require_link
+from dualgp.likelihoods.base import AbstractLikelihood, AbstractLogLinked
+from dualgp.likelihoods.links import LINKS, Link, log_sigmoid, require_link
 from dualgp.likelihoods.predictive import Predictive, Row
 from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar, average
 from dualgp.likelihoods.quantiles import average_over_log_gamma, invert_cdf, normal_step
@@ -41,9 +41,6 @@ class Poisson(AbstractEventCount):
         >>> print(gp.likelihoods.Poisson()(latent).mean.round(3))
         [2.718]
     """
-
-    def _dispersion(self) -> Number:
-        return 0.0
 
     def conditional_sample(self, key: Array, f: Row) -> Row:
         return _draw_poisson(key, jnp.exp(f))
@@ -162,8 +159,8 @@ class Binomial(AbstractLikelihood):
         step = 1 + jnp.sqrt(guess * (trials - guess) / jnp.maximum(trials, 1.0))
         return invert_cdf(cdf, probability, guess, step, discrete=True)
 
-    def _sample(self, key: Array, mean: Row, variance: Row, trials: Number = 1.0) -> Row:
-        key, f = draw_latent(key, mean, variance)
+    def conditional_sample(self, key: Array, f: Row, trials: Number = 1.0) -> Row:
+        """One draw, from `key`, of the successes in `trials` at `f`."""
         return jax.random.binomial(key, trials, jnp.exp(LINKS[self.link].log_cdf(f)))
 
 
@@ -173,7 +170,7 @@ def require_counts(name: str, values: AnyArray, remedy: str = "") -> None:
         require(name, values, whole, "whole numbers of at least 0", remedy)
 
 
-def _below_beta(link: AbstractLink, a: Scalar, b: Scalar, mean: Scalar, variance: Scalar) -> Scalar:
+def _below_beta(link: Link, a: Scalar, b: Scalar, mean: Scalar, variance: Scalar) -> Scalar:
     """P(F(f) < B) for B ~ Beta(a, b): the chance of b failures before the a-th success.
 
     Integrating over B avoids the incomplete beta function, whose cost grows with the counts.

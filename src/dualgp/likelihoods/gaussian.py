@@ -72,12 +72,14 @@ class Gaussian(AbstractLikelihood):
 
     @property
     def num_latents(self) -> int:  # type: ignore[override]
+        """One for each output."""
         return self.num_outputs
 
     num_target_columns = num_latents  # type: ignore[assignment]
 
     @property
     def shares_kernel(self) -> bool:  # type: ignore[override]
+        """Several outputs each have their own kernel."""
         return self.num_outputs == 1
 
     def log_density(self, y: Row, f: Row) -> Scalar:

@@ -1,7 +1,8 @@
 """Maps from a latent value to a probability, accurate far into both tails."""
 
-import abc
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from numpy.polynomial import chebyshev
 from scipy.special import erfcx
 
 from dualgp.likelihoods import quadrature
-from dualgp.likelihoods.quadrature import Bend, Number, Scalar
+from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar
 
 ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
 
@@ -58,23 +59,10 @@ def log_normal_cdf(x: Array) -> Array:
     return jnp.log(_scaled_normal_cdf(x)) - jnp.where(x < 0, 0.5 * x**2, 0.0)
 
 
-@log_normal_cdf.defjvp
-def _log_normal_cdf_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (x,), (tangent,) = primals, tangents
-    return log_normal_cdf(x), _hazard(x) * tangent
-
-
 @jax.custom_jvp
 def _hazard(x: Array) -> Array:
     """φ(x) / Φ(x)."""
     return jnp.where(x < 0, 1.0, jnp.exp(-0.5 * x**2)) / (ROOT_TWO_PI * _scaled_normal_cdf(x))
-
-
-@_hazard.defjvp
-def _hazard_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (x,), (tangent,) = primals, tangents
-    hazard = _hazard(x)
-    return hazard, -hazard * (x + hazard) * tangent
 
 
 @jax.custom_jvp
@@ -83,29 +71,25 @@ def log_sigmoid(x: Array) -> Array:
     return jnp.minimum(x, 0.0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
 
 
-@log_sigmoid.defjvp
-def _log_sigmoid_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (x,), (tangent,) = primals, tangents
-    return log_sigmoid(x), jax.nn.sigmoid(-x) * tangent
+log_normal_cdf.defjvps(lambda dx, _, x: _hazard(x) * dx)
+_hazard.defjvps(lambda dx, hazard, x: -hazard * (x + hazard) * dx)
+log_sigmoid.defjvps(lambda dx, _, x: jax.nn.sigmoid(-x) * dx)
 
 
-class AbstractLink(abc.ABC):
-    """A symmetric distribution function F, so that the chance of failure is F(-f)."""
+class Link(NamedTuple):
+    """A symmetric distribution function F, so that the chance of failure is F(-f).
 
-    @abc.abstractmethod
-    def log_cdf(self, f: Array) -> Array: ...
+    Attributes:
+        log_cdf: log F(f).
+        log_pdf: log F'(f), up to a constant.
+        from_log_odds: Roughly the f that has the given log odds, and its derivative in them.
+        log_mean: log E[F(f)] for f ~ N(mean, variance).
+    """
 
-    @abc.abstractmethod
-    def log_pdf(self, f: Array) -> Array:
-        """log F'(f), up to a constant."""
-
-    @abc.abstractmethod
-    def from_log_odds(self, log_odds: Number) -> tuple[Number, Number]:
-        """Roughly the f that has these log odds, and its derivative in them."""
-
-    @abc.abstractmethod
-    def log_mean(self, mean: Scalar, variance: Scalar) -> Scalar:
-        """log E[F(f)] for f ~ N(mean, variance)."""
+    log_cdf: Function
+    log_pdf: Function
+    from_log_odds: Callable[[Number], tuple[Number, Number]]
+    log_mean: Callable[[Scalar, Scalar], Scalar]
 
     def bend(self, successes: Number, failures: Number) -> Bend:
         """Where F(f) ** successes * F(-f) ** failures peaks, or falls off a cliff."""
@@ -123,37 +107,26 @@ class AbstractLink(abc.ABC):
         return first - jnp.exp(second), jnp.maximum(jnp.exp(second) - first**2, 0.0)
 
 
-class Logit(AbstractLink):
-    def log_cdf(self, f: Array) -> Array:
-        return log_sigmoid(f)
-
-    def log_pdf(self, f: Array) -> Array:
-        return 2 * log_sigmoid(f) - f
-
-    def from_log_odds(self, log_odds: Number) -> tuple[Number, Number]:
-        return log_odds, 1.0
-
-    def log_mean(self, mean: Scalar, variance: Scalar) -> Scalar:
-        return quadrature.log_expectation(log_sigmoid, mean, variance, CENTRAL_BEND)
+def _probit_from_log_odds(log_odds: Number) -> tuple[Number, Number]:
+    # Within 3% of the true quantile for probabilities down to 1e-9.
+    root = jnp.sqrt(2.55 + 0.4 * jnp.abs(log_odds))
+    return log_odds / root, 1 / root
 
 
-class Probit(AbstractLink):
-    def log_cdf(self, f: Array) -> Array:
-        return log_normal_cdf(f)
-
-    def log_pdf(self, f: Array) -> Array:
-        return -0.5 * f**2
-
-    def from_log_odds(self, log_odds: Number) -> tuple[Number, Number]:
-        # Within 3% of the true quantile for probabilities down to 1e-9.
-        root = jnp.sqrt(2.55 + 0.4 * jnp.abs(log_odds))
-        return log_odds / root, 1 / root
-
-    def log_mean(self, mean: Scalar, variance: Scalar) -> Scalar:
-        return log_normal_cdf(mean * jax.lax.rsqrt(1 + variance))
-
-
-LINKS: dict[str, AbstractLink] = {"logit": Logit(), "probit": Probit()}
+LINKS = {
+    "logit": Link(
+        log_cdf=log_sigmoid,
+        log_pdf=lambda f: 2 * log_sigmoid(f) - f,
+        from_log_odds=lambda log_odds: (log_odds, 1.0),
+        log_mean=functools.partial(quadrature.log_expectation, log_sigmoid, bend=CENTRAL_BEND),
+    ),
+    "probit": Link(
+        log_cdf=log_normal_cdf,
+        log_pdf=lambda f: -0.5 * f**2,
+        from_log_odds=_probit_from_log_odds,
+        log_mean=lambda mean, variance: log_normal_cdf(mean * jax.lax.rsqrt(1 + variance)),
+    ),
+}
 
 
 def require_link(link: str) -> str:

@@ -118,7 +118,7 @@ def log_cubature(log_function: Function, mean: Array, variance: Array, suspect: 
     basis = np.linalg.qr(np.column_stack([0.7 ** np.arange(size), np.eye(size)[:, 1:]]))[0]
     nodes, weights = _standard_cubature(size, 4096)
 
-    def at(z: Array) -> Scalar:
+    def at(z: Array | np.ndarray) -> Scalar:
         return log_function(mean + stddev * z)
 
     @jax.jit  # Traced once, though the rule across the lines calls it from several places.
@@ -167,28 +167,18 @@ def _log_recentred(log_function: Function, size: int, num_nodes: int) -> Scalar:
         ratios = jnp.maximum(stop_gradient(log_ratios(centre, root, nodes)), -1e300)
         # Tempered, so that many nodes keep some weight however far off or narrow the product is.
         power = 6 / jnp.maximum(6, jnp.max(ratios) - jnp.median(ratios))
-        weights = jax.nn.softmax(power * ratios + np.log(weights))
-        shift = weights @ nodes
-        spread = (nodes.T * weights[None]) @ nodes - jnp.outer(shift, shift) + 0.01 * jnp.eye(size)
+        mass = jax.nn.softmax(power * ratios + np.log(weights))
+        shift = mass @ nodes
+        spread = (nodes.T * mass[None]) @ nodes - jnp.outer(shift, shift) + 0.01 * jnp.eye(size)
         going = (shift @ shift + jnp.sum((spread - jnp.eye(size)) ** 2) > 0.1) & (
             count < 8 * size**2
         )
-        return centre + root @ shift, root @ _cholesky(spread), going, count + 1
+        return centre + root @ shift, root @ jnp.linalg.cholesky(spread), going, count + 1
 
     start = (jnp.zeros(size), jnp.eye(size), jnp.array(True), 0)
     centre, root, _, _ = jax.lax.while_loop(lambda state: state[2], move, start)
     nodes, weights = _standard_cubature(size, num_nodes)
     return jax.nn.logsumexp(log_ratios(centre, root, nodes) + np.log(weights))
-
-
-def _cholesky(matrix: Array) -> Array:
-    """In plain JAX, because LAPACK calls that are batched over many rows can deadlock."""
-
-    def eliminate(rest: Array, i: Array) -> tuple[Array, Array]:
-        column = rest[i] / jnp.sqrt(rest[i, i])
-        return rest - jnp.outer(column, column), column
-
-    return jnp.tril(jax.lax.scan(eliminate, matrix, jnp.arange(len(matrix)))[1].T)
 
 
 @functools.cache

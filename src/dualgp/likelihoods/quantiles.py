@@ -37,41 +37,28 @@ def _bracket(
     point known not to lie below the root.
     """
 
-    def improve(state: dict) -> dict:
-        y = state["next"]
+    def improve(state: tuple) -> tuple:
+        _, y, ends, values, last_side, count, _ = state
         value = stop_gradient(excess(y))
         side = jnp.array([value < 0, value >= 0])
-        ends = jnp.where(side, y, state["ends"])
+        ends = jnp.where(side, y, ends)
         # Halving the value at an end that has not moved keeps convergence superlinear.
-        stale = jnp.where(jnp.all(side == state["side"]), 0.5, 1.0)
-        values = jnp.where(side, value, stale * state["values"])
+        values = jnp.where(side, value, jnp.where(jnp.all(side == last_side), 0.5, 1.0) * values)
         width = ends[1] - ends[0]
         fraction = values[0] / (values[0] - values[1])
         margin = jnp.minimum(0.5 * min_width / width, 0.5)
         inward = ends[0] + width * jnp.clip(fraction, margin, 1 - margin)
-        outward = y - jnp.where(value < 0, -step, step) * 3.0 ** state["count"]
+        outward = y - jnp.where(value < 0, -step, step) * 3.0**count
         closed = width <= jnp.maximum(min_width, 1e-13 * jnp.abs(y))
-        return {
-            "last": jnp.where(jnp.isnan(value), jnp.nan, y),
-            "next": jnp.where(jnp.isfinite(width), inward, outward),
-            "ends": jnp.where(jnp.isnan(value), jnp.nan, ends),
-            "values": values,
-            "side": side,
-            "count": state["count"] + 1,
-            "going": (jnp.abs(value) >= tolerance) & ~closed & (state["count"] < 200),
-        }
+        going = (jnp.abs(value) >= tolerance) & ~closed & (count < 200)
+        y, ends = (jnp.where(jnp.isnan(value), jnp.nan, part) for part in (y, ends))
+        following = jnp.where(jnp.isfinite(width), inward, outward)
+        return y, following, ends, values, side, count + 1, going
 
-    state = {
-        "last": start,
-        "next": start,
-        "ends": jnp.array([-jnp.inf, jnp.inf]),
-        "values": jnp.array([-1.0, 1.0]),
-        "side": jnp.array([False, False]),
-        "count": jnp.zeros(()),
-        "going": jnp.array(True),
-    }
-    state = jax.lax.while_loop(lambda state: state["going"], improve, state)
-    return state["last"], state["ends"][1]
+    signs = jnp.array([-1.0, 1.0])
+    state = (start, start, jnp.inf * signs, signs, jnp.zeros(2, bool), jnp.zeros(()), True)
+    last, _, ends, *_ = jax.lax.while_loop(lambda state: state[-1], improve, state)
+    return last, ends[1]
 
 
 def average_over_log_gamma(function: Function, shape: Scalar, step: Number) -> Scalar:
