@@ -84,3 +84,14 @@ def test_a_memory_map_is_checked_without_being_loaded(tmp_path, monkeypatch):
     table[2**17 + 3, 2] = np.inf
     with pytest.raises(ValueError, match=r"X must be finite.* row 131075, column 2"):
         Dataset(table[:, :4], table[:, 4])
+
+
+def test_a_misspelt_field_is_refused():
+    with pytest.raises(TypeError, match="Dataset has no field 'weight'"):
+        Dataset(X, Y).replace(weight=Y)
+
+
+def test_a_memory_map_holds_what_the_array_would(tmp_path):
+    np.save(tmp_path / "X.npy", X.astype(np.float32))
+    mapped = Dataset(np.load(tmp_path / "X.npy", mmap_mode="r"), Y.astype(bool), weights=Y + 1)
+    jax.tree.map(np.testing.assert_array_equal, mapped, Dataset(X, Y, weights=Y + 1))

@@ -76,7 +76,7 @@ def assert_identical(found, expected):
 
 
 def rewrite(path, old, new, version=1):
-    header, arrays = read_archive(path, KIND, 1)
+    header, arrays = read_archive(path, KIND, gp.io.models._VERSION)
     text = json.dumps({key: header[key] for key in ("needs", "tree")})
     assert old in text
     write_archive(path, KIND, version, json.loads(text.replace(old, new)), arrays)
@@ -103,7 +103,7 @@ def test_every_public_class_is_in_a_committed_file():
         for module in modules
         for name, item in inspect.getmembers(module, inspect.isclass)
         if item.__module__.startswith(module.__name__) and "Abstract" not in name
-        if item not in covered
+        if item not in covered and not name.startswith("Hold")  # A transport is not a field.
     }
     assert missing <= {"GramMatrix", "RandomFeatures", "Predictive"}  # Results, not parts.
 
@@ -268,7 +268,7 @@ def test_damage_is_reported_or_harmless(path):
 @pytest.mark.parametrize(
     ("old", "new", "version", "message"),
     [
-        ("RBF", "RBF", 2, "format version 2.*upgrade"),
+        ("RBF", "RBF", 3, "format version 3.*upgrade"),
         ("kernels.RBF", "colorsys.rgb_to_hsv", 1, "does not know"),
         ('"class": "kernels.RBF"', '"class": "colorsys.rgb_to_hsv"', 1, "damaged"),
         ('"lengthscale"', '"__class__"', 1, "saved with the fields"),
@@ -312,7 +312,7 @@ def test_an_option_that_old_numpy_stored_as_an_array_is_dropped(path):
         assert archive.files == ["header", "0"]
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("allow_pickle.npy", npy(np.array(False)))
-    assert read_archive(path, KIND, 1)[1] == {"0": np.inf}
+    assert read_archive(path, KIND, gp.io.models._VERSION)[1] == {"0": np.inf}
 
 
 def test_nan_in_any_parameter_of_a_file_is_refused(saved, path):

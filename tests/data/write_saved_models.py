@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import paramax
 
 import dualgp as gp
@@ -40,7 +41,7 @@ def build():
     noise = parameters.PositiveReal(0.3, prior=priors.HalfNormal(1.5))
     dual = families.DualVariationalGaussian(
         gp.gps.Prior(kernels.RBF(lengthscale, variance), level) * likelihoods.Gaussian(noise),
-        Z,
+        pd.DataFrame(Z, columns=["a", "b"]),
         rng.normal(size=4),
         root @ root.T,
     )

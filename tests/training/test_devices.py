@@ -53,6 +53,12 @@ def test_two_processes_match_one_device(tmp_path):
     assert "12/12" not in other["stderr"]
 
 
+def test_rows_that_are_already_split_stay_where_they_lie():
+    worker = [sys.executable, WORKER.with_name("mesh_worker.py")]
+    result = subprocess.run(worker, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
 def test_a_mesh_must_be_a_mesh():
     X = np.arange(4.0)
     model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian()

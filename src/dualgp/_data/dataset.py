@@ -1,35 +1,56 @@
 """Training and test data."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from dualgp._data.tables import finite_table
-from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, is_traced, require, to_device
+from dualgp._numerics.arrays import (
+    AnyArray,
+    ArrayLike,
+    as_float,
+    is_traced,
+    require,
+    require_x64,
+    to_device,
+)
+from dualgp._numerics.frames import Names, names_of
+from dualgp._numerics.modules import Module
 
 
-class Dataset(eqx.Module):
+class Dataset(Module):
     """Inputs `X` and targets `y`, one row each per observation.
 
+    Each may be an array, a list, or a pandas, polars or Arrow frame of numbers. A `numpy.memmap`
+    stays on disk, and a JAX array stays on its devices.
+
     Args:
-        X: `(N, D)`, or `(N,)` for one column. A `numpy.memmap` stays on disk.
-        y: `(N,)` or `(N, columns)`. NaN marks a missing value among several outputs.
+        X: `(N, D)`, or `(N,)` for one column. A frame's column names are kept as `input_names`,
+            and a model that is trained on them knows its inputs by those names.
+        y: `(N,)` or `(N, columns)`. NaN or null marks a missing value among several outputs.
         weights: How many observations each row counts as.
         offset: Added to the latent function, such as a log exposure: one column per latent.
         n_total: The size of the full data, when these rows are a mini-batch of it.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> data = gp.Dataset([0.0, 1.0, 2.0], [0.1, 0.8, 0.9], weights=[1, 1, 2])
+        >>> data.n, data.X.shape, data.y.shape
+        (3, (3, 1), (3, 1))
     """
 
-    X: Any
-    y: Any
-    weights: Any
-    offset: Any
-    n_total: Any
+    X: AnyArray
+    y: AnyArray
+    weights: AnyArray | None
+    offset: AnyArray | None
+    n_total: AnyArray
     is_batch: bool = eqx.field(static=True)
-    mesh: Any = eqx.field(static=True)  # Set by training, when it splits the rows over devices.
-    padding: int = eqx.field(static=True, default=0)  # Rows at the end that only even that split.
+    padding: int = eqx.field(static=True, default=0)  # Rows at the end that only even a split.
+    input_names: Names = eqx.field(static=True, default=None)
 
     def __init__(
         self,
@@ -64,7 +85,7 @@ class Dataset(eqx.Module):
         self.X, self.y, self.weights, self.offset = map(kept.get, given)
         self.n_total = to_device(total)
         self.is_batch = n_total is not None and (is_traced(total) or bool(total != num_rows))
-        self.mesh, self.padding = None, 0
+        self.padding, self.input_names = 0, names_of(X)
 
     @property
     def n(self) -> int:
@@ -73,6 +94,7 @@ class Dataset(eqx.Module):
 
     @property
     def on_disk(self) -> bool:
+        """Whether any of the arrays is a `numpy.memmap`."""
         return any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(self))
 
     @property
@@ -81,15 +103,20 @@ class Dataset(eqx.Module):
         columns = jax.tree.leaves((self.X, self.y, self.offset))
         return 8 * (1 + sum(array.shape[1] for array in columns))
 
-    def replace(self, **changes: Any) -> "Dataset":
-        """A copy with other fields, which are taken on trust."""
-        copy = object.__new__(Dataset)
-        for name in self.__dataclass_fields__:
-            object.__setattr__(copy, name, changes.get(name, getattr(self, name)))
-        return copy
+    def replace(self, **changes: object) -> "Dataset":
+        """A copy with other fields.
 
-    def map_columns(self, function: Callable) -> "Dataset":
-        """A copy with `function` applied to each array that has an entry for every row."""
+        Args:
+            **changes: New values by the name of their field. The values are taken on trust.
+        """
+        return self._replace(**changes)
+
+    def map_columns(self, function: Callable[..., AnyArray]) -> "Dataset":
+        """A copy with each array that has an entry for every row transformed.
+
+        Args:
+            function: From an array to the one that takes its place.
+        """
         columns = {"X": self.X, "y": self.y, "weights": self.weights, "offset": self.offset}
         return self.replace(**jax.tree.map(function, columns))
 
@@ -103,7 +130,7 @@ class Dataset(eqx.Module):
 
     def unpadded(self) -> "Dataset":
         """The data as a user's own code should see it, wherever and however it is held."""
-        return self.take(slice(self.n - self.padding)).replace(mesh=None, padding=0)
+        return self.take(slice(self.n - self.padding)).replace(padding=0)
 
     def padded(self, num_rows: int) -> "Dataset":
         """The same sum in `num_rows` rows, so that data of similar sizes share compiled code."""
@@ -113,15 +140,16 @@ class Dataset(eqx.Module):
         return jax.device_put(rows.replace(weights=weights))
 
 
-def _on_disk_or_copied(array: Any) -> Any:
+def _on_disk_or_copied(array: AnyArray) -> AnyArray:
     return array if isinstance(array, np.memmap) or is_traced(array) else np.array(array, float)
 
 
-def _in_float64(array: Any) -> Any:
-    return to_device(as_float("array", array))
+def _in_float64(array: AnyArray) -> AnyArray:
+    require_x64()
+    return to_device(array.astype(np.float64, copy=False))
 
 
-def _as_weights(column: Any) -> Any:
+def _as_weights(column: AnyArray) -> AnyArray:
     if column.shape[1] != 1:
         raise ValueError(f"weights must be one number per row, but has shape {column.shape}.")
     weights = column[:, 0]

@@ -1,17 +1,18 @@
 """The one sum over rows, taken in chunks so that memory does not grow with the data."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float
+from jax.sharding import AbstractMesh, PartitionSpec
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.dataset import Dataset
+from dualgp._numerics.meshes import mesh_of
 
 _CHUNK_ENTRIES = 2**19  # 4 MB a matrix: the few that a pass needs stay in cache.
 
@@ -23,8 +24,7 @@ class Rows(eqx.Module):
     y: Float[Array, "N C"] | None
     weight: Float[Array, " N"]
     offset: Float[Array, "N L"] | None = None
-    state: Any = None
-    mesh: Any = eqx.field(static=True, default=None)
+    state: PyTree = None
 
     @staticmethod
     def of(data: Dataset) -> "Rows":
@@ -33,13 +33,13 @@ class Rows(eqx.Module):
         weight = weight if data.weights is None else weight * data.weights
         as_float = lambda array: jnp.asarray(array, jnp.float64)  # noqa: E731
         X, y, offset = jax.tree.map(as_float, (data.X, data.y, data.offset))
-        return Rows(X, y, weight, offset, mesh=data.mesh)
+        return Rows(X, y, weight, offset)
 
     @staticmethod
     def at(X: Float[Array, "N D"]) -> "Rows":
         return Rows(X, None, jnp.ones(len(X)))
 
-    def with_state(self, state: Any) -> "Rows":
+    def with_state(self, state: PyTree) -> "Rows":
         return dataclasses.replace(self, state=state)
 
 
@@ -48,30 +48,45 @@ def chunk_size(num_inducing: int, num_latents: int) -> int:
     return max(_CHUNK_ENTRIES // (num_inducing * num_latents), 4 * num_inducing)
 
 
-def sum_rows(visit: Callable[[Rows], tuple[Any, Any]], rows: Rows, chunk: int) -> tuple[Any, Any]:
+def sum_rows(
+    visit: Callable[[Rows], tuple[PyTree, PyTree]], rows: Rows, chunk: int
+) -> tuple[PyTree, PyTree]:
     """`visit(rows)`, computed at most `chunk` rows at a time.
 
     `visit` returns a pair of pytrees: sums weighted by `rows.weight`, and per-row results.
     Rows that are split over a mesh stay on their devices, and only the sums are exchanged.
     """
     num_rows = len(rows.weight)
-    num_chunks = -(-num_rows // chunk)
-    if num_chunks <= 1:
+    if num_rows <= chunk:
         return visit(rows)  # XLA partitions this by itself, if the rows are sharded.
-    if rows.mesh is not None:
-        return _sum_over_devices(visit, rows, chunk)
+    mesh = mesh_of(rows)
+    # An array can only be split over a number of devices that divides it.
+    axes: tuple[str, ...] = ()
+    for axis in mesh.auto_axes:
+        if num_rows % math.prod(mesh.shape[name] for name in (*axes, axis)) == 0:
+            axes += (axis,)
+    if axes:
+        return _sum_over_devices(visit, rows, chunk, mesh, axes)
+    return _sum_over_chunks(visit, rows, chunk)
+
+
+def _sum_over_chunks(visit: Callable, rows: Rows, chunk: int) -> tuple[PyTree, PyTree]:
+    num_rows = len(rows.weight)
+    num_chunks = -(-num_rows // chunk)
+    if num_chunks == 1:
+        return visit(rows)
     size = -(-num_rows // num_chunks)
 
     @jax.jit  # Traced once, for its shapes and for the loop.
     @jax.checkpoint
-    def visit_chunk(index: Array) -> tuple[Any, Any]:
+    def visit_chunk(index: Array) -> tuple[PyTree, PyTree]:
         # The last chunk steps back to stay in bounds, and gives no weight to rows already seen.
         start = jnp.minimum(index * size, num_rows - size)
         part = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), rows)
         is_new = start + jnp.arange(size) >= index * size
         return visit(eqx.tree_at(lambda part: part.weight, part, part.weight * is_new))
 
-    def accumulate(total: Any, index: Array) -> tuple[Any, Any]:
+    def accumulate(total: PyTree, index: Array) -> tuple[PyTree, PyTree]:
         sums, per_row = visit_chunk(index)
         return jax.tree.map(jnp.add, total, sums), per_row
 
@@ -86,16 +101,22 @@ def sum_rows(visit: Callable[[Rows], tuple[Any, Any]], rows: Rows, chunk: int) -
     return sums, jax.tree.map(join, per_row)
 
 
-def _sum_over_devices(visit: Callable, rows: Rows, chunk: int) -> tuple[Any, Any]:
+def _sum_over_devices(
+    visit: Callable, rows: Rows, chunk: int, mesh: AbstractMesh, axes: tuple[str, ...]
+) -> tuple[PyTree, PyTree]:
     """Each device loops over chunks of its own rows."""
-    axes = rows.mesh.axis_names
 
-    def on_device(own: Rows) -> tuple[Any, Any]:
-        sums, per_row = sum_rows(visit, dataclasses.replace(own, mesh=None), chunk)
+    def on_device(own: Rows) -> tuple[PyTree, PyTree]:
+        sums, per_row = _sum_over_chunks(visit, own, chunk)
         return lax.psum(sums, axes), per_row
 
     split, shared = PartitionSpec(axes), PartitionSpec()
     # With check_vma, a gradient that `visit` takes would be summed over the devices twice.
     return jax.shard_map(
-        on_device, mesh=rows.mesh, in_specs=split, out_specs=(shared, split), check_vma=False
+        on_device,
+        mesh=mesh,
+        axis_names=set(mesh.auto_axes),
+        in_specs=split,
+        out_specs=(shared, split),
+        check_vma=False,
     )(rows)

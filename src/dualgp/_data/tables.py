@@ -1,11 +1,13 @@
 """Read a table in blocks, so that a memory map of any dtype is never copied whole."""
 
 import math
+from typing import cast
 
 import jax
 import numpy as np
 
 from dualgp._numerics.arrays import AnyArray, ArrayLike, as_columns, is_traced
+from dualgp._numerics.frames import Names, names_of, require_names
 
 _BLOCK_BYTES = 2**22
 
@@ -25,14 +27,23 @@ def blocks(array: AnyArray | np.generic) -> list[AnyArray]:
 
 
 def as_table(name: str, value: ArrayLike) -> AnyArray:
-    """`as_columns`, except that an array of numbers keeps its dtype and stays where it is."""
-    is_array = isinstance(value, jax.Array) or type(value) in (np.ndarray, np.memmap)
-    array: AnyArray = value  # type: ignore[assignment]
-    if not is_array or array.dtype.kind not in "biuf" or array.ndim not in (1, 2):
-        return as_columns(name, value)
-    if 0 in array.shape[1:]:
+    """`as_columns`, except that an array keeps its dtype, and its place on disk or on devices."""
+    if isinstance(value, jax.Array) and not (is_traced(value) or value.committed):
+        value = np.asarray(value)  # A view, which compiles nothing when it is indexed.
+    stays = isinstance(value, jax.Array | np.memmap) or type(value) is np.ndarray
+    array = cast(AnyArray, value)
+    if not stays or array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or array.size == 0:
         return as_columns(name, value)
     return array[:, None] if array.ndim == 1 else array
+
+
+def in_order(name: str, value: ArrayLike, names: Names) -> ArrayLike:
+    """A frame's columns in the order of `names`. Where either has no names, position decides."""
+    if names is None or (found := names_of(value)) is None or found == names:
+        return value
+    if sorted(found) != sorted(names):
+        require_names(name, found, names)
+    return as_columns(name, value)[:, [found.index(column) for column in names]]
 
 
 def finite_table(name: str, value: ArrayLike, *, allow_gaps: bool = False) -> AnyArray:

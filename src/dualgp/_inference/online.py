@@ -21,11 +21,10 @@ from dualgp._data.tables import spans
 from dualgp._inference.solvers import ascend
 from dualgp._numerics.arrays import (
     ArrayLike,
-    as_inputs,
     bucket_size,
     check_inputs,
     is_traced,
-    require,
+    is_tracing,
 )
 from dualgp._numerics.jit import compiled
 from dualgp._sparse.basis import Basis, Design
@@ -33,7 +32,7 @@ from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
 from dualgp._sparse.terms import elbo_sites
 from dualgp.objectives.bounds import check_model_and_data
-from dualgp.parameters import is_wrapper
+from dualgp.parameters import Real, is_wrapper
 from dualgp.variational_families.base import Family
 from dualgp.variational_families.dual import HoldSites
 
@@ -68,7 +67,9 @@ def update(
         [2.]
     """
     check_model_and_data(q, new_data, "new_data")
-    moved_to = None if inducing_inputs is None else _wrap_like(q.inducing_inputs, inducing_inputs)
+    if not is_tracing():  # Or q may be a loop's carry, whose structure must not change.
+        q = q.for_data(new_data)
+    moved_to = None if inducing_inputs is None else _wrap_like(q, inducing_inputs)
     for block in _blocks(new_data, q.likelihood.is_gaussian):
         q, remaining = _update(q, block, moved_to)
         moved_to = None
@@ -76,17 +77,22 @@ def update(
     return q
 
 
-def _wrap_like(old: PyTree, new: PyTree) -> PyTree:
+def _wrap_like(q: Family, value: ArrayLike | AbstractUnwrappable) -> PyTree:
     """The new inducing inputs in the old ones' wrapper, so that frozen ones stay frozen."""
-    num_columns = jax.tree.leaves(old)[0].shape[-1]
-    Z = as_inputs("inducing_inputs", paramax.unwrap(new) if is_wrapper(new) else new, num_columns)
-    if len(Z) == 0:
-        raise ValueError("inducing_inputs has no rows. A model needs at least one.")
-    wrapped = new if is_wrapper(new) else jax.tree.map(lambda _: Z, old)
-    found, wanted = (check_inputs("inducing_inputs", z) for z in (paramax.unwrap(wrapped), Z))
-    remedy = "Wrap them as the model's own inducing inputs were wrapped."
-    require("inducing_inputs", wanted, found == wanted, "a constrained parameter", remedy)
-    return wrapped
+    new = q.checked_inducing_inputs(value)
+    check_inputs("inducing_inputs", paramax.unwrap(new), q.num_columns)
+
+    def refilled(node: PyTree) -> PyTree:
+        if not is_wrapper(node):
+            return new
+        if not isinstance(node, Real | paramax.NonTrainable):
+            raise ValueError(
+                "inducing_inputs must be a constrained parameter, as the model's own are. "
+                f"Wrap them in {type(node).__name__} too."
+            )
+        return jax.tree.map(refilled, node, is_leaf=lambda n: n is not node and is_wrapper(n))
+
+    return new if is_wrapper(new) else refilled(q.inducing_inputs)
 
 
 def _blocks(data: Dataset, can_split: bool) -> Iterator[Dataset]:

@@ -5,13 +5,16 @@ Values are checked with NumPy, on concrete arrays only: that compiles nothing, a
 """
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import find_top_trace
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
+
+from dualgp._numerics.frames import as_numbers
 
 
 @runtime_checkable
@@ -36,7 +39,7 @@ def require_x64() -> None:
         )
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -45,7 +48,7 @@ def is_tracing() -> bool:
     return type(find_top_trace(())).__name__ != "EvalTrace"
 
 
-def numpy_for(tree: Any) -> Any:
+def numpy_for(tree: PyTree) -> ModuleType:
     """NumPy, unless `tree` is traced. Each eager JAX operation compiles, which is slow."""
     return jnp if is_traced(tree) else np
 
@@ -55,10 +58,7 @@ def as_float(name: str, value: ArrayLike) -> Any:
     try:
         if isinstance(value, np.ma.MaskedArray):
             return np.ma.filled(value.astype(np.float64), np.nan)
-        array = np.asarray(value)
-        if array.dtype.kind in "cmMSU":
-            raise TypeError(f"its dtype is {array.dtype}")
-        return array.astype(np.float64, copy=False)
+        return as_numbers(value).astype(np.float64, copy=False)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value, dtype=jnp.float64)
     except (TypeError, ValueError) as error:
@@ -68,13 +68,15 @@ def as_float(name: str, value: ArrayLike) -> Any:
         ) from error
 
 
-def to_device(array: Any) -> Array:
+def to_device(array: AnyArray | np.generic | float) -> Array:
     """A JAX array that later changes to a NumPy `array` cannot reach."""
     require_x64()
     return array if isinstance(array, jax.Array) else jax.device_put(np.array(array, order="C"))
 
 
-def require(name: str, values: Any, valid: Any, expected: str, remedy: str = "") -> None:
+def require(
+    name: str, values: ArrayLike, valid: AnyArray | np.bool_ | bool, expected: str, remedy: str = ""
+) -> None:
     """Raise unless `valid` holds everywhere, naming the first entry of `values` where it fails."""
     if is_traced(valid) or np.all(valid):
         return
@@ -84,9 +86,9 @@ def require(name: str, values: Any, valid: Any, expected: str, remedy: str = "")
     raise ValueError(f"{name} must be {expected}, but found {found}{where}. {remedy}".strip())
 
 
-def require_finite(name: str, values: Any, remedy: str = "") -> None:
+def require_finite(name: str, values: ArrayLike, remedy: str = "") -> None:
     if not is_traced(values):
-        require(name, values, np.isfinite(values), "finite", remedy)
+        require(name, values, np.isfinite(np.asarray(values)), "finite", remedy)
 
 
 def as_columns(name: str, value: ArrayLike) -> Any:
@@ -101,10 +103,10 @@ def as_columns(name: str, value: ArrayLike) -> Any:
 
 def check_inputs(name: str, value: ArrayLike, num_columns: int | None = None) -> Any:
     """Finite inputs as `as_columns` gives them, with `num_columns` columns if that is given."""
-    array = as_columns(name, value)
+    array = as_columns(name, given := as_float(name, value))
     if num_columns is not None and array.shape[1] != num_columns:
         raise ValueError(
-            f"{name} has {array.shape[1]} columns (shape {np.shape(value)}), but the model's "
+            f"{name} has {array.shape[1]} columns (shape {given.shape}), but the model's "
             f"inputs have {num_columns}. Pass one row per point, with shape (rows, {num_columns})."
         )
     require_finite(name, array, "Drop or fill those rows.")
@@ -114,14 +116,19 @@ def check_inputs(name: str, value: ArrayLike, num_columns: int | None = None) ->
 def as_inputs(name: str, value: ArrayLike, num_columns: int | None = None) -> Float[Array, "N D"]:
     """`check_inputs`, as a JAX array."""
     array = check_inputs(name, value, num_columns)
-    unchanged = isinstance(value, jax.Array) and (value.shape, value.dtype) == (array.shape, "f8")
-    return value if unchanged else to_device(array)
+    if isinstance(value, jax.Array) and (value.shape, value.dtype) == (array.shape, "f8"):
+        return value
+    return to_device(array)
 
 
-def require_count(name: str, value: Any, minimum: int = 1) -> int:
+def require_count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, but got {value!r}.")
     return int(value)
+
+
+def as_shape(name: str, value: Integer | Sequence[Integer]) -> tuple[int, ...]:
+    return tuple(require_count(name, size, minimum=0) for size in np.array(value, ndmin=1).tolist())
 
 
 def spread_over(num_rows: int, count: int) -> np.ndarray:

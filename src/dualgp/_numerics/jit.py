@@ -2,20 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
+from jaxtyping import PyTree
 
 from dualgp._numerics.arrays import is_tracing, require_x64
 from dualgp._numerics.blas import one_blas_thread
+from dualgp._numerics.meshes import partitioned
 
 # Together these compile a training loop in 60% of the time, and run it in 85%.
 _XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
 
 
 @functools.cache
-def _xla_options() -> dict[str, Any]:
+def _xla_options() -> dict[str, int]:
     """Those that this XLA knows: it drops options from one release to the next."""
 
     def is_known(name: str) -> bool:
@@ -28,12 +29,13 @@ def _xla_options() -> dict[str, Any]:
     return {name: value for name, value in _XLA_OPTIONS.items() if is_known(name)}
 
 
-def tuned(jit: Callable, function: Callable) -> Callable:
-    """`jit(function)`, with our options for XLA wherever it is the outermost call."""
+def tuned(jit: Callable, function: Callable, *spec_of: Callable) -> Callable:
+    """`jit(partitioned(function))`, with our options for XLA wherever it is the outermost call."""
+    function = partitioned(function, *spec_of)
     nested = jit(function)
     outermost = functools.cache(lambda: jit(function, compiler_options=_xla_options()))
 
-    def run(*args: Any) -> Any:
+    def run(*args: PyTree) -> PyTree:
         require_x64()  # A model can outlive the scope that turned it on.
         return (nested if is_tracing() else outermost())(*args)
 
@@ -45,7 +47,7 @@ def compiled(function: Callable) -> Callable:
     jitted = tuned(eqx.filter_jit, function)
 
     @functools.wraps(function)
-    def run(*args: Any) -> Any:
+    def run(*args: PyTree) -> PyTree:
         with one_blas_thread():
             results = jitted(*args)
             return results if is_tracing() else jax.block_until_ready(results)

@@ -7,14 +7,13 @@ LAPACK returns them and `matmul_transposed` stands in for `a @ b.mT`.
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 _SMALLEST_PANEL = 192  # Thinner products lose more to copying than they save in arithmetic.
 _MOST_PANELS = 4
@@ -60,7 +59,7 @@ def _one_at_a_time(function: Callable) -> Callable:
     single = jax.custom_batching.sequential_vmap(function)
 
     @jax.jit
-    def mapped(matrices: Array) -> Any:
+    def mapped(matrices: Array) -> PyTree:
         if len(matrices) == 1:
             return jax.tree.map(lambda result: result[None], single(matrices[0]))
         return lax.map(single, matrices)
@@ -120,7 +119,7 @@ def lower_half(matrix: Float[Array, "K M M"]) -> Float[Array, "K M M"]:
     """The lower triangle, with half of the diagonal."""
     size = matrix.shape[-1]
     # A constant, because LLVM can hang on a mask computed beside a transpose.
-    return matrix * (2 * np.tri(size, dtype=np.int8) - np.eye(size, dtype=np.int8)) / 2
+    return matrix * (2 * np.tri(size, dtype=np.int8) - np.eye(size, dtype=np.int8))[None] / 2
 
 
 def symmetrise(matrix: Float[Array, "K M M"]) -> Float[Array, "K M M"]:

@@ -1,13 +1,34 @@
 """The base of every public class."""
 
+import dataclasses
 import inspect
 import sys
+from collections.abc import Callable
+from typing import TypeVar
 
 import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from dualgp._numerics.arrays import is_traced
+
+Same = TypeVar("Same", bound="Module")
+_WIDE = "float64", "int64", "uint64", "complex128"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Exact:
+    """The value of a 64-bit JAX array, which JAX itself would unpickle in 32 bits with x64 off."""
+
+    value: np.ndarray
 
 
 class Module(eqx.Module):
-    """An Equinox module that enforces `typing.final`, so that no override is used only in part."""
+    """An Equinox module that is pickled and copied bit for bit, whether or not x64 is on.
+
+    It enforces `typing.final`, so that no override is used only in part.
+    """
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -26,6 +47,43 @@ class Module(eqx.Module):
                         f"{cls.__name__} cannot override {base.__name__}.{name}, which is final: "
                         f"training would not use the override. See help({base.__name__})."
                     )
+
+    def _replace(self: Same, **changes: object) -> Same:
+        """A copy with other fields, which are taken on trust."""
+        if unknown := changes.keys() - {field.name for field in dataclasses.fields(self)}:
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
+
+    def __copy__(self: Same) -> Same:
+        return self._replace()
+
+    def __reduce__(self) -> tuple:
+        # Equinox's own __new__ would keep the object alive, and open to changes, for good.
+        return object.__new__, (type(self),), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, PyTree]:
+        def exact(leaf: object) -> object:
+            is_wide = isinstance(leaf, jax.Array) and leaf.dtype.name in _WIDE
+            return _Exact(np.asarray(leaf)) if is_wide and not is_traced(leaf) else leaf
+
+        return _map_own(exact, vars(self))
+
+    def __setstate__(self, state: dict[str, PyTree]) -> None:
+        def restored(leaf: object) -> object:
+            return jax.device_put(leaf.value) if isinstance(leaf, _Exact) else leaf
+
+        with jax.enable_x64(True):
+            vars(self).update(_map_own(restored, state))
+        for field in dataclasses.fields(self):  # A pickle can be older than a field.
+            if field.default is not dataclasses.MISSING:
+                vars(self).setdefault(field.name, field.default)
+
+
+def _map_own(function: Callable, fields: dict[str, PyTree]) -> dict[str, PyTree]:
+    """Map over the leaves of `fields`, such as a network's, that no inner `Module` looks after."""
+    return jax.tree.map(function, fields, is_leaf=lambda node: isinstance(node, Module))
 
 
 def _is_extension_point(kind: type) -> bool:

@@ -57,12 +57,13 @@ class Projection(eqx.Module):
 
 
 class Basis(eqx.Module):
-    """Hyperparameters with their factor of `Kzz`: the coordinates in which `v` is measured."""
+    """The model and `Z` in `hyper`, with the `factor` of `Kzz`: the coordinates of `v`."""
 
     hyper: Hyperparameters
     factor: Cholesky
 
     def project(self, rows: Rows) -> Projection:
+        """The prior at `rows`, and their covariance with `v`."""
         cross, mean, variance = self.hyper.prior_at(rows)
         factor = self.factor
         whitened = factor.solve(cross) if self.is_delicate else lower_matmul(factor.inverse, cross)

@@ -18,7 +18,7 @@ class Moments(eqx.Module):
 
 
 class Posterior(eqx.Module):
-    """`q(v) = N(mean, factor factor')`, where `factor` is upper or else lower triangular."""
+    """`q(v) = N(mean, factor factor')`, where `factor` is triangular: upper if `is_upper`."""
 
     mean: Float[Array, "L M"]
     factor: Float[Array, "L M M"]
@@ -31,6 +31,7 @@ class Posterior(eqx.Module):
 
     @property
     def covariance(self) -> Float[Array, "L M M"]:
+        """The covariance of `v`, for each latent function."""
         return symmetric_matmul(self.factor, self.factor)
 
     def logdet(self) -> Float[Array, ""]:
@@ -44,13 +45,15 @@ class Posterior(eqx.Module):
         ) / 2
 
     def spread(self, projection: Projection) -> Float[Array, "L M N"]:
-        """A root of the covariance that uncertainty in `v` gives to `f`."""
+        """A root of the covariance that uncertainty in `v` gives to `f` at `projection`."""
         return (lower_matmul if self.is_upper else upper_matmul)(self.root, projection.whitened)
 
     def mean_at(self, projection: Projection) -> Float[Array, "L N"]:
+        """The mean of `f` at the rows of `projection`."""
         return projection.mean + vecmat(self.mean, projection.whitened)
 
     def marginals(self, projection: Projection) -> Moments:
+        """The mean and variance of `f` at the rows of `projection`."""
         variance = projection.residual + jnp.sum(self.spread(projection) ** 2, axis=-2)
         return Moments(self.mean_at(projection), non_negative(variance), projection.residual)
 

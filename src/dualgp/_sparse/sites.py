@@ -19,6 +19,7 @@ class Sites(eqx.Module):
 
     @staticmethod
     def flat(hyper: Hyperparameters) -> "Sites":
+        """The factor that changes nothing, in the shape that `hyper` calls for."""
         shape = (hyper.num_latents, len(hyper.Z))
         return Sites(jnp.zeros(shape), jnp.zeros((*shape, shape[-1])))
 
@@ -26,21 +27,23 @@ class Sites(eqx.Module):
     def tie(
         projection: Projection, shift: Float[Array, "L N"], precision: Float[Array, "L N"]
     ) -> "Sites":
-        """The product of one site per row, `exp(shift g - precision g² / 2)` in `g = w'v`."""
+        """The product over `projection`'s rows of `exp(shift g - precision g² / 2)`, `g = w'v`."""
         whitened = projection.whitened
         matrix = symmetric_matmul(whitened * precision[:, None], whitened)
         return Sites(matvec(whitened, shift), matrix)
 
     @staticmethod
     def of(posterior: Posterior) -> "Sites":
+        """The factor that turns the prior into `posterior`."""
         factor = posterior.factor
         inverse = invert_lower(factor.mT) if posterior.is_upper else invert_lower(factor).mT
         precision = symmetric_matmul(inverse, inverse)
         vector = matvec(inverse, vecmat(posterior.mean, inverse))
-        return Sites(vector, precision - jnp.eye(precision.shape[-1]))
+        return Sites(vector, precision - jnp.eye(precision.shape[-1])[None])
 
     def posterior(self) -> Posterior:
-        factor = cholesky(self.matrix + jnp.eye(self.matrix.shape[-1])).inverse_upper
+        """The prior times this factor, normalised."""
+        factor = cholesky(self.matrix + jnp.eye(self.matrix.shape[-1])[None]).inverse_upper
         return Posterior(matvec(factor, vecmat(self.vector, factor)), factor, is_upper=True)
 
     def log_normaliser(self) -> Float[Array, ""]:
@@ -52,7 +55,7 @@ class Sites(eqx.Module):
         return (peak + posterior.logdet()) / 2
 
     def expected_log(self, posterior: Posterior) -> Float[Array, ""]:
-        """The expectation of the factor's logarithm."""
+        """The expectation of the factor's logarithm under `posterior`."""
         linear = jnp.sum(posterior.mean * (self.vector + self.slope_at(posterior.mean)))
         return (linear - jnp.sum(self.matrix * posterior.covariance)) / 2
 
@@ -63,11 +66,11 @@ class Sites(eqx.Module):
         return jax.tree.map(jnp.subtract, self, other)
 
     def slope_at(self, point: Float[Array, "L M"]) -> Float[Array, "L M"]:
-        """The gradient of the factor's logarithm."""
+        """The gradient of the factor's logarithm at `point`."""
         return self.vector - matvec(self.matrix, point)
 
     def towards(self, target: "Sites", rate: Float[Array, ""]) -> "Sites":
-        """The convex combination that is a natural-gradient step of size `rate`."""
+        """The convex combination with `target` that is a natural step of size `rate`."""
         return jax.tree.map(lambda old, new: (1 - rate) * old + rate * new, self, target)
 
     def recentred(self, mean: Float[Array, "L M"]) -> "Sites":

@@ -27,7 +27,7 @@ class Linearisation(eqx.Module):
     @staticmethod
     def at(basis: Basis, posterior: Posterior) -> "Linearisation":
         covariance = posterior.covariance
-        explained = jnp.eye(covariance.shape[-1]) - covariance
+        explained = jnp.eye(covariance.shape[-1])[None] - covariance
         gain = upper_matmul(basis.factor.inverse_upper, explained)
         return Linearisation(basis, posterior, covariance, gain)
 
@@ -50,4 +50,4 @@ class AbstractTransport(eqx.Module):
 
     @abc.abstractmethod
     def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:
-        """From `slope`, which ties each row's `α` and `β` into `g = W α` and `G = W β W'`."""
+        """At `point`. `slope` ties each row's `α` and `β` into `g = W α` and `G = W β W'`."""

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -138,21 +137,6 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
     def _predictive(self, X: ArrayLike) -> Predictive:
         check_is_fitted(self)
         return self.model_.predict_y(self.x_scaling_.apply(self._checked(X)))
-
-    def __getstate__(self) -> dict:
-        # JAX would unpickle its arrays as float32 in a process that has x64 off.
-        return _map_modules(np.asarray, super().__getstate__())
-
-    @scoped
-    def __setstate__(self, state: dict) -> None:
-        super().__setstate__(_map_modules(jax.device_put, state))
-
-
-def _map_modules(function: Callable, state: dict) -> dict:
-    def convert(module: eqx.Module) -> eqx.Module:
-        return jax.tree.map(lambda leaf: function(leaf) if eqx.is_array(leaf) else leaf, module)
-
-    return {k: convert(v) if isinstance(v, eqx.Module) else v for k, v in state.items()}
 
 
 def _weights(sample_weight: ArrayLike | None, X: np.ndarray) -> np.ndarray:

@@ -1,53 +1,69 @@
 """The distribution of new observations, with the latent function integrated out."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from dualgp._numerics.arrays import (
-    ArrayLike,
-    as_float,
-    bucket_size,
-    is_tracing,
-    require,
-    require_count,
-    require_x64,
-)
+from dualgp._data.row_maps import RowMap
+from dualgp._numerics.arrays import AnyArray, ArrayLike, Integer, Key, as_float, as_shape, require
 from dualgp._numerics.jit import compiled
+from dualgp._numerics.modules import Module
+
+if TYPE_CHECKING:
+    from dualgp.likelihoods.base import AbstractLikelihood
+else:  # That module imports this one.
+    AbstractLikelihood = Module
 
 #: One row's value: a scalar, or a vector with an entry for each column or latent function.
 Row: TypeAlias = Float[Array, "..."]
 
 _BLOCK = 256  # Rows integrated at once: their nodes stay in cache.
-_LONG = 2**14  # Beyond this many rows, sizes step evenly rather than double.
+_LONG = 2**14  # Rows that the host sends at once.
 
 
-class Predictive(eqx.Module):
-    """What `likelihood(latent)` returns: one distribution for each row.
+@final
+class Predictive(Module):
+    """What `q.predict_y(X)` and `likelihood(latent)` return: one distribution for each row.
 
-    `given` holds whatever else a row's distribution depends on, such as its number of trials.
+    Attributes:
+        likelihood: The observation model.
+        latent_mean: The latent function's mean, `(N,)` or `(N, latents)`.
+        latent_variance: Its variance, of the same shape.
+        given: Whatever else a row's distribution depends on, such as its number of trials.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF(1.0, 9.0)) * gp.likelihoods.Gaussian(4.0)
+        >>> q = gp.variational_families.DualVariationalGaussian(model, [0.0, 1.0])
+        >>> lower, upper = q.predict_y([0.5]).interval(0.95)
+        >>> print(f"{lower[0]:.1f} to {upper[0]:.1f}")
+        -9.8 to 9.8
     """
 
-    likelihood: Any
-    latent_mean: ArrayLike
-    latent_variance: ArrayLike
-    given: tuple = ()
+    likelihood: AbstractLikelihood
+    latent_mean: AnyArray
+    latent_variance: AnyArray
+    given: tuple[AnyArray, ...] = ()
 
     @property
     def mean(self) -> Float[Array, "N *outputs"]:
+        """The mean of each row's observation."""
         return for_each_row(type(self.likelihood)._mean, self.likelihood, self._rows)
 
     @property
     def variance(self) -> Float[Array, "N *outputs"]:
+        """The variance of each row's observation, noise included."""
         return for_each_row(type(self.likelihood)._variance, self.likelihood, self._rows)
 
     def stddev(self) -> Float[Array, "N *outputs"]:
+        """The square root of `variance`."""
         return jnp.sqrt(self.variance)
 
     @property
@@ -56,7 +72,11 @@ class Predictive(eqx.Module):
         return for_each_row(type(self.likelihood)._probs, self.likelihood, self._rows)
 
     def log_prob(self, y: ArrayLike) -> Float[Array, " N"]:
-        """The log density, or log probability, of each row of `y`."""
+        """The log density, or log probability, of each row.
+
+        Args:
+            y: One observation for each row.
+        """
         y = self.likelihood._target_rows(y, len(self.latent_mean))
         rows = (y, self.latent_mean, self.latent_variance)
         return for_each_row(type(self.likelihood)._log_predictive, self.likelihood, rows)
@@ -64,66 +84,64 @@ class Predictive(eqx.Module):
     def interval(
         self, level: ArrayLike = 0.95
     ) -> tuple[Float[Array, "N *outputs"], Float[Array, "N *outputs"]]:
-        """The quantiles that leave `(1 - level) / 2` of the probability in each tail."""
+        """The quantiles that leave `(1 - level) / 2` of the probability in each tail.
+
+        Args:
+            level: The probability inside the interval, between 0 and 1.
+        """
         level = as_float("level", level)
         if level.ndim:
             raise ValueError(f"level must be one number, but has shape {level.shape}.")
         require("level", level, (level > 0) & (level < 1), "between 0 and 1", "For 95%, pass 0.95.")
         return for_each_row(_interval, self.likelihood, self._rows, level)
 
-    def sample(self, key: Any, sample_shape: Any = ()) -> Float[Array, "..."]:
-        """Draws of shape `(*sample_shape, N)`, plus any outputs. Rows are drawn independently."""
-        sizes = sample_shape if np.ndim(sample_shape) else (sample_shape,)
-        shape = tuple(require_count("sample_shape", size, minimum=0) for size in sizes)
-        require_x64()
-        return _sample(self.likelihood, key, self._rows, shape)
+    def sample(
+        self, key: Key, sample_shape: Integer | Sequence[Integer] = ()
+    ) -> Float[Array, "..."]:
+        """Draws of shape `(*sample_shape, N)`, plus any outputs. Rows are drawn independently.
+
+        Args:
+            key: A JAX random key.
+            sample_shape: The number of draws, or their shape.
+        """
+        return _sample(self.likelihood, key, self._rows, as_shape("sample_shape", sample_shape))
 
     @property
-    def _rows(self) -> tuple:
+    def _rows(self) -> tuple[AnyArray, ...]:
         return self.latent_mean, self.latent_variance, *self.given
 
 
-def for_each_row(method: Callable, likelihood: Any, rows: tuple, *shared: Any) -> Any:
-    """`method(likelihood, *row, *shared)` for each row, in one jitted call and bounded memory."""
-    require_x64()
-    if is_tracing() or (count := len(rows[0])) == 0:
-        return _map_blocks(method, likelihood, rows, shared)
-    # Padded and trimmed on the host, so that a new number of rows seldom compiles.
-    size = min(bucket_size(count), -(-count // _LONG) * _LONG)
-    padded = tuple(np.asarray(part)[np.minimum(np.arange(size), count - 1)] for part in rows)
-    results = _map_blocks(method, likelihood, padded, shared)
-    return jax.device_put(jax.tree.map(lambda part: np.asarray(part)[:count], results))
+def for_each_row(
+    method: Callable, likelihood: AbstractLikelihood, rows: tuple[AnyArray, ...], *shared: ArrayLike
+) -> PyTree:
+    """`method(likelihood, *row, *shared)` for each row, compiled and in bounded memory."""
+    chunk = _BLOCK if len(rows[0]) > 8 * _BLOCK else 8 * _BLOCK
+    return RowMap(_on_block, (method, likelihood, shared), chunk, per_call=_LONG)(*rows)
 
 
-@compiled
-def _map_blocks(method: Callable, likelihood: Any, rows: tuple, shared: tuple) -> Any:
-    likelihood = paramax.unwrap(likelihood)
-    on_block = jax.vmap(lambda row: method(likelihood, *row, *shared))
-    num_rows = len(rows[0])
-    if num_rows <= 8 * _BLOCK:
-        return on_block(rows)
-
-    # Padding, unlike lax.map's own batching, does not compile the body again for a remainder.
-    def into_blocks(array: Array) -> Array:
-        padding = [(0, -num_rows % _BLOCK)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding, mode="edge").reshape(-1, _BLOCK, *array.shape[1:])
-
-    blocks = jax.lax.map(jax.checkpoint(on_block), jax.tree.map(into_blocks, rows))
-    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:num_rows], blocks)
+def _on_block(state: tuple, *rows: Array) -> PyTree:
+    method, likelihood, shared = paramax.unwrap(state)
+    return jax.vmap(lambda *row: method(likelihood, *row, *shared))(*rows)
 
 
-def _interval(likelihood: Any, mean: Row, variance: Row, *rest: Row) -> tuple[Row, Row]:
+def _interval(
+    likelihood: AbstractLikelihood, mean: Row, variance: Row, *rest: Row
+) -> tuple[Row, Row]:
     *given, level = rest
     tails = (1 + np.array([-1.0, 1.0]) * level) / 2
     lower, upper = jax.vmap(lambda p: likelihood._quantile(mean, variance, p, *given))(tails)
     return lower, upper
 
 
+def _draw_row(likelihood: AbstractLikelihood, *row: Array) -> Row:
+    return likelihood._sample(row[-1], *row[:-1])
+
+
 @compiled
-def _sample(likelihood: Any, key: Any, rows: tuple, shape: tuple[int, ...]) -> Array:
+def _sample(likelihood: AbstractLikelihood, key: Key, rows: tuple, shape: tuple[int, ...]) -> Array:
     def draw(key: Array) -> Array:
         keys = jax.random.split(key, len(rows[0]))
-        return _map_blocks(type(likelihood)._sample, likelihood, (keys, *rows), ())
+        return for_each_row(_draw_row, likelihood, (*rows, keys))
 
     draws = jax.vmap(draw)(jax.random.split(key, int(np.prod(shape))))
     return draws.reshape(*shape, *draws.shape[1:])

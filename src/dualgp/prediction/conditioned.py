@@ -2,28 +2,34 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from dualgp._data.row_maps import RowMap, as_rows, once_per_object
+from dualgp._data.row_maps import RowMap, once_per_object
 from dualgp._data.row_sums import Rows
+from dualgp._data.tables import as_table, in_order
 from dualgp._numerics.arrays import (
     ArrayLike,
+    Integer,
+    Key,
     as_columns,
     as_float,
     as_inputs,
     is_tracing,
     require_finite,
 )
+from dualgp._numerics.frames import Names
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.linalg import vecmat
+from dualgp._numerics.modules import Module
 from dualgp._sparse.basis import Basis, Hyperparameters
 from dualgp._sparse.posterior import Posterior, non_negative
 from dualgp.distributions import Marginals
+from dualgp.likelihoods.predictive import Predictive
 from dualgp.prediction.joint import LatentGaussian
 from dualgp.prediction.samples import (
     DEFAULT_NUM_FEATURES,
@@ -36,16 +42,34 @@ _BULK_ROWS_PER_INDUCING = 32  # From here on, an eigendecomposition pays for its
 _ROUNDING = 1e-9
 
 
-class ConditionedPosterior(eqx.Module):
+@final
+class ConditionedPosterior(Module):
     """What `q.condition()` returns: the same predictions as `q`, with no factorisation per call.
 
-    It is a snapshot, for serving. Train, update and save `q` itself. `is_reused` says that
-    further work in the first call, to speed up the later ones, is worth while.
+    It is a snapshot, for serving. Train, update and save `q` itself.
+
+    Attributes:
+        basis: The hyperparameters, with their factor of `Kzz`.
+        posterior: The whitened `q(v)`.
+        is_reused: Whether further work in the first call, to speed up later ones, is worth while.
+        input_names: As for `q`.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF(1.0)) * gp.likelihoods.Gaussian(1.0)
+        >>> q = gp.variational_families.DualVariationalGaussian(model, [0.0, 1.0])
+        >>> served = gp.update(q, gp.Dataset([0.0], [1.0])).condition()
+        >>> mean, variance = served.marginals([[0.0]])
+        >>> print(f"{mean[0]:.2f}, {variance[0]:.2f}")
+        0.50, 0.50
     """
 
     basis: Basis
     posterior: Posterior
     is_reused: bool = eqx.field(static=True, default=False)
+    input_names: Names = eqx.field(static=True, default=None)
 
     @property  # Equinox takes as long to bind a method as XLA takes to predict a row.
     def marginals(self) -> Callable[[ArrayLike], tuple[Array, Array]]:
@@ -53,12 +77,24 @@ class ConditionedPosterior(eqx.Module):
         return _fastest_map(self) if self.is_reused else functools.partial(_marginals_once, self)
 
     def __call__(self, X: ArrayLike) -> "LatentGaussian":
-        """The joint Gaussian over the latent function at `X`."""
-        X = as_inputs("X", X, self.basis.hyper.Z.shape[1])
+        """The joint Gaussian over the latent function.
+
+        Args:
+            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
+        """
+        X = as_inputs("X", in_order("X", X, self.input_names), self.basis.hyper.Z.shape[1])
         return LatentGaussian(*self.marginals(X), self.basis, self.posterior, X)
 
-    def predict_y(self, X: ArrayLike, *, offset: ArrayLike | None = None, **options: Any) -> Any:
-        """The distribution of new observations. `options`, like `trials`, go to the likelihood."""
+    def predict_y(
+        self, X: ArrayLike, *, offset: ArrayLike | None = None, **options: ArrayLike
+    ) -> Predictive:
+        """The distribution of new observations.
+
+        Args:
+            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
+            offset: Added to the latent function: one number, or one for each row and latent.
+            **options: For the likelihood, such as the binomial's `trials`.
+        """
         mean, variance = self.marginals(X)
         model = self.basis.hyper.model
         if offset is not None:
@@ -75,10 +111,18 @@ class ConditionedPosterior(eqx.Module):
         return model.likelihood(Marginals(mean, variance), **options)
 
     def sample_functions(
-        self, key: Any, num_samples: Any, *, num_features: Any = DEFAULT_NUM_FEATURES
+        self, key: Key, num_samples: Integer, *, num_features: Integer = DEFAULT_NUM_FEATURES
     ) -> FunctionSamples:
-        """Draws of the latent function, as one callable from `X` to `(num_samples, N)`."""
-        return sample_functions(self.basis, self.posterior, key, num_samples, num_features)
+        """Draws of the latent function, as one callable from `X` to `(num_samples, N)`.
+
+        Args:
+            key: A JAX random key.
+            num_samples: The number of functions.
+            num_features: Random features for the part of the prior that the inducing values leave
+                unexplained. Means and variances are exact with any number.
+        """
+        samples = sample_functions(self.basis, self.posterior, key, num_samples, num_features)
+        return samples._replace(input_names=self.input_names)
 
 
 class Diagonalised(eqx.Module):
@@ -122,21 +166,20 @@ def _for_users(mean: Array, variance: Array, prior_variance: Array) -> tuple[Arr
     return latents_last(mean), latents_last(variance - jnp.where(is_rounding, excess, 0.0))
 
 
-def _direct_map(conditioned: ConditionedPosterior) -> RowMap:
+def _row_map(conditioned: ConditionedPosterior, diagonalise: bool) -> Callable:
     hyper = conditioned.basis.hyper
-    return RowMap(_direct_marginals, conditioned, hyper.Z.shape[1], hyper.chunk)
-
-
-@once_per_object
-def _fastest_map(conditioned: ConditionedPosterior) -> RowMap:
     # A trace would diagonalise in every call, and repeated eigenvalues have no derivative.
-    if is_tracing():
-        return _direct_map(conditioned)
-    hyper = conditioned.basis.hyper
-    return RowMap(_diagonal_marginals, _diagonalise(conditioned), hyper.Z.shape[1], hyper.chunk)
+    if diagonalise and not is_tracing():
+        row_map = RowMap(_diagonal_marginals, _diagonalise(conditioned), hyper.chunk)
+    else:
+        row_map = RowMap(_direct_marginals, conditioned, hyper.chunk)
+    return functools.partial(row_map.at, hyper.Z.shape[1], conditioned.input_names)
+
+
+_fastest_map = once_per_object(functools.partial(_row_map, diagonalise=True))
 
 
 def _marginals_once(conditioned: ConditionedPosterior, X: ArrayLike) -> tuple[Array, Array]:
-    X = as_rows(X)
+    X = as_table("X", in_order("X", X, conditioned.input_names))
     is_bulk = len(X) > _BULK_ROWS_PER_INDUCING * len(conditioned.basis.hyper.Z)
-    return (_fastest_map if is_bulk else _direct_map)(conditioned)(X)
+    return _row_map(conditioned, diagonalise=is_bulk)(X)

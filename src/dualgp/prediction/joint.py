@@ -1,19 +1,18 @@
 """The joint Gaussian over the latent function at some inputs."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from dualgp._data.row_sums import Rows
-from dualgp._numerics.arrays import ArrayLike, as_inputs
+from dualgp._numerics.arrays import ArrayLike, Integer, Key, as_inputs, as_shape
 from dualgp._numerics.jit import compiled
-from dualgp._numerics.linalg import cholesky, matvec, symmetrise
+from dualgp._numerics.linalg import Cholesky, cholesky, matvec, symmetrise
+from dualgp._numerics.modules import Module
 from dualgp._sparse.basis import Basis
 from dualgp._sparse.posterior import Posterior
 from dualgp.prediction.samples import latents_last
@@ -21,10 +20,28 @@ from dualgp.prediction.samples import latents_last
 _LARGEST_JOINT = 20_000
 
 
-class LatentGaussian(eqx.Module):
+@final
+class LatentGaussian(Module):
     """`q(X)`: the joint Gaussian over the latent function at `X`.
 
     `covariance`, `sample` and `log_prob` form an `N x N` matrix per latent, up to 20,000 rows.
+
+    Attributes:
+        mean: `(N,)`, or `(N, L)` for several latent functions.
+        variance: The marginal variances, of the same shape.
+        basis: The hyperparameters, with their factor of `Kzz`.
+        posterior: The whitened `q(v)`.
+        X: The inputs.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF(1.0)) * gp.likelihoods.Gaussian(1.0)
+        >>> q = gp.variational_families.DualVariationalGaussian(model, [0.0, 1.0])
+        >>> print(q([0.0, 1.0]).covariance().round(2))
+        [[1.   0.61]
+         [0.61 1.  ]]
     """
 
     mean: Float[Array, "N *L"]
@@ -34,23 +51,36 @@ class LatentGaussian(eqx.Module):
     X: Float[Array, "N D"]
 
     def stddev(self) -> Float[Array, "N *L"]:
+        """The square root of `variance`."""
         return jnp.sqrt(self.variance)
 
     def covariance(self) -> Float[Array, "*L N N"]:
+        """`(N, N)`, or `(L, N, N)` for several latent functions, which are independent."""
         return self._jointly(_covariance_for_users)
 
-    def sample(self, key: Array, sample_shape: Any = ()) -> Float[Array, "..."]:
-        """Joint draws, with shape `(*sample_shape, *mean.shape)`."""
-        return self._jointly(_sample, key, tuple(np.atleast_1d(sample_shape).astype(int).tolist()))
+    def sample(
+        self, key: Key, sample_shape: Integer | Sequence[Integer] = ()
+    ) -> Float[Array, "..."]:
+        """Joint draws, with shape `(*sample_shape, *mean.shape)`.
+
+        Args:
+            key: A JAX random key.
+            sample_shape: The number of draws, or their shape.
+        """
+        return self._jointly(_sample, key, as_shape("sample_shape", sample_shape))
 
     def log_prob(self, values: ArrayLike) -> Float[Array, ""]:
-        """The joint log density of one value of the latent function at every row."""
+        """The joint log density of one value of the latent function at every row.
+
+        Args:
+            values: With the shape of `mean`.
+        """
         values = as_inputs("values", values, self.basis.hyper.num_latents)
         if len(values) != len(self.X):
             raise ValueError(f"X has {len(self.X)} rows but values has {len(values)}.")
         return self._jointly(_log_prob, values)
 
-    def _jointly(self, function: Callable, *args: Any) -> Array:
+    def _jointly(self, function: Callable, *args: object) -> Array:
         limit = int(_LARGEST_JOINT / math.sqrt(self.basis.hyper.num_latents))
         if len(self.X) > limit:
             raise ValueError(
@@ -68,10 +98,10 @@ def _covariance(latent: LatentGaussian) -> Float[Array, "L N N"]:
     return symmetrise(prior - whitened.mT @ whitened + spread.mT @ spread)
 
 
-def _factor(latent: LatentGaussian) -> Any:
+def _factor(latent: LatentGaussian) -> Cholesky:
     # Nearby rows make the covariance singular, to within the rounding of the prior's variance.
     nugget = 1e-10 * latent.basis.hyper.model.prior.typical_variance(latent.X)
-    return cholesky(_covariance(latent) + nugget[..., None] * jnp.eye(len(latent.X)))
+    return cholesky(_covariance(latent) + nugget[..., None] * jnp.eye(len(latent.X))[None])
 
 
 @compiled
@@ -84,7 +114,8 @@ def _covariance_for_users(latent: LatentGaussian) -> Array:
 def _sample(latent: LatentGaussian, key: Array, shape: tuple[int, ...]) -> Array:
     lower = _factor(latent).lower
     noise = jax.random.normal(key, (len(lower), math.prod(shape), len(latent.X)))
-    return latent.mean + latents_last(noise @ lower.mT).reshape(shape + latent.mean.shape)
+    draws = latent.mean[None] + latents_last(noise @ lower.mT)
+    return draws.reshape(shape + latent.mean.shape)
 
 
 @compiled

@@ -319,7 +319,9 @@ def _profile(
     tolerance = as_float("tolerance", tolerance).reshape(())
     require("tolerance", tolerance, tolerance >= 0, "non-negative")
     source = _all_rows(data, monitor.devices)
-    coordinates = Coordinates(in_units_of(model, data), moves_q=False, unit_free=True)
+    coordinates = Coordinates(
+        in_units_of(model.for_data(data), data), moves_q=False, unit_free=True
+    )
     step = LBFGSStep(loss, None, coordinates, solver, tolerance, source.batches.data.n)
     limit = _DEFAULT_ITERATIONS if num_iters is None else require_count("num_iters", num_iters)
     model, history = train(step, source, limit, monitor)

@@ -77,8 +77,7 @@ def train(
         if is_traced((state, source.identity)):
             if monitor.is_active or not isinstance(source, Resident) or num_iters is None:
                 raise ValueError(NEEDS_THE_HOST)
-            arguments = step.fixed(), state, source.batches, num_iters
-            return with_one_blas_thread(_train_traced, step.start().num_inducing, *arguments)
+            return _train_traced(step.fixed(), state, source.batches, num_iters)
         run = monitor.start(step, source, Run(state, [_empty_info(np, 0)], best_state=state))
         if num_iters is not None and run.iteration > num_iters:
             raise ValueError(
@@ -180,14 +179,18 @@ def _diverged(
 def _train_traced(
     step: AbstractStep, state: PyTree, batches: AbstractBatches, num_iters: int
 ) -> tuple[PyTree, Array]:
-    state, info = _stretch(step, state, batches, np.int64(num_iters), max(num_iters, 1))
+    def run(step: AbstractStep, state: PyTree, batches: AbstractBatches) -> tuple:
+        state, info = _stretch(step, state, batches, np.int64(num_iters), max(num_iters, 1))
+        return state, info, step.model(state)
+
+    state, info, model = with_one_blas_thread(run, step.start().num_inducing, step, state, batches)
     last = info.loss[jnp.maximum(state.iteration - 1, 0)]
     is_finite = _is_finite(jnp, (last, step.learned(state)))
-    state, last = eqx.error_if(
-        (state, last), ~is_finite, f"The loss is not finite. {_LIKELY_CAUSES}"
+    model, last = eqx.error_if(
+        (model, last), ~is_finite, f"The loss is not finite. {_LIKELY_CAUSES}"
     )
     history = jnp.where(jnp.arange(num_iters) < state.iteration, info.loss[:num_iters], last)
-    return step.model(state), history
+    return model, history
 
 
 @compiled

@@ -1,19 +1,30 @@
 """What every family shares. Each only says how its numbers map to and from the whitened form."""
 
 import abc
-import dataclasses
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeAlias, TypeVar, final
 
 import equinox as eqx
 import jax
 import numpy as np
 import paramax
 from jaxtyping import Array, Float, PyTree
+from paramax import AbstractUnwrappable
 
 from dualgp._data.dataset import Dataset
-from dualgp._numerics.arrays import ArrayLike, as_float, as_inputs, check_inputs
+from dualgp._data.tables import in_order
+from dualgp._numerics.arrays import (
+    AnyArray,
+    ArrayLike,
+    Integer,
+    Key,
+    as_float,
+    as_inputs,
+    check_inputs,
+)
+from dualgp._numerics.frames import Names, names_of, require_names
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.linalg import symmetrise, vecmat
+from dualgp._numerics.modules import Module
 from dualgp._sparse.basis import Basis, Hyperparameters
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
@@ -21,23 +32,45 @@ from dualgp._sparse.terms import Tap
 from dualgp._sparse.transport import AbstractTransport
 from dualgp.gps import JointModel, Prior
 from dualgp.likelihoods import AbstractLikelihood
-from dualgp.parameters import Learnable, Real, is_wrapper, learnable
+from dualgp.likelihoods.predictive import Predictive
+from dualgp.parameters import Learnable, Real, freeze_inside, is_wrapper, learnable
 from dualgp.prediction.conditioned import ConditionedPosterior
 from dualgp.prediction.joint import LatentGaussian
 from dualgp.prediction.samples import DEFAULT_NUM_FEATURES, FunctionSamples
 
-Stored = tuple[Float[Array, "L M"], Float[Array, "L M M"]]
+Own = TypeVar("Own", bound="AbstractVariationalFamily")
+Stored: TypeAlias = tuple[Float[Array, "L M"], Float[Array, "L M M"]]
+#: A value, or a paramax wrapper that gives one.
+Value: TypeAlias = ArrayLike | AbstractUnwrappable
+
+_MOST_ENTRIES = 2**28  # In one of the (L, M, M) arrays, of which training holds a dozen or more.
+_MOST_INDUCING_VALUES = 2**18
 
 
-class AbstractVariationalFamily(eqx.Module):
+class AbstractVariationalFamily(Module):
     """A model, inducing inputs, and a Gaussian `q(u)` stored as one vector and one matrix.
 
-    The vector has shape `(M, L)` for `L` latent functions. The matrix has shape `(M, M)` for one
-    latent and `(L, M, M)` for several. Every method works on wrapped and on unwrapped models.
+    Every method works on wrapped and on unwrapped models.
+
+    A family of your own declares two fields and names them in `stored_fields`, or inherits them
+    from `AbstractMomentFamily`. It defines `posterior`, `store`, `stored_prior` and `transport`.
+    Training works from those alone, so the other methods are final. To temper the KL divergence,
+    weight it in the objective: `beta * q.prior_kl() - gp.objectives.row_sum(q, data)`.
+
+    Args:
+        model: `prior * likelihood`.
+        inducing_inputs: `(M, D)`, or `(M,)` for one column. A frame's names become `input_names`.
+        vector: `(M, L)` for `L` latent functions. The default is the prior's.
+        matrix: `(M, M)` for one latent and `(L, M, M)` for several. The default is the prior's.
+
+    Attributes:
+        input_names: The names of the input columns, from the first frame that the model was given
+            as inducing inputs or training data, or `None`.
     """
 
     model: JointModel
     inducing_inputs: Learnable = learnable(Real, "inducing_inputs")
+    input_names: Names = eqx.field(static=True, default=None, init=False)
 
     stored_fields: eqx.AbstractClassVar[tuple[str, str]]
     transport: eqx.AbstractClassVar[AbstractTransport]
@@ -45,103 +78,225 @@ class AbstractVariationalFamily(eqx.Module):
     #: Unless this is set, training keeps to what `store` can hold, such as a diagonal covariance.
     holds_any_gaussian: ClassVar[bool] = False
 
+    def __init__(
+        self,
+        model: JointModel,
+        inducing_inputs: Value,
+        vector: Value | None = None,
+        matrix: Value | None = None,
+    ):
+        if not isinstance(freeze_inside(model), JointModel):
+            raise TypeError(f"model must be prior * likelihood, but got {type(model).__name__}.")
+        self.model, self.input_names = model, names_of(inducing_inputs)
+        self.inducing_inputs = self.checked_inducing_inputs(inducing_inputs)
+        self._open_model().check_columns(self.num_columns)
+        size, count = self.num_inducing, self.likelihood.num_latents
+        shapes = (size, count), (size, size) if count == 1 else (count, size, size)
+        if vector is None or matrix is None:
+            prior_vector, prior_matrix = self.stored_prior()
+            vector = prior_vector.T if vector is None else vector
+            matrix = _for_users(prior_matrix) if matrix is None else matrix
+        for name, value, shape in zip(self.stored_fields, (vector, matrix), shapes, strict=True):
+            setattr(self, name, _with_shape(name, value, shape))
+
+    @final
     def condition(self) -> ConditionedPosterior:
         """Factorise once, for predicting many times."""
-        return dataclasses.replace(_condition(self), is_reused=True)
+        return _condition(self)._replace(is_reused=True)
 
+    @final
     def marginals(self, X: ArrayLike) -> tuple[Float[Array, "N *L"], Float[Array, "N *L"]]:
-        """The latent mean and variance at each row: `(N,)`, or `(N, L)` for several latents."""
+        """The latent mean and variance at each row: `(N,)`, or `(N, L)` for several latents.
+
+        Args:
+            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
+        """
         return _condition(self).marginals(X)
 
+    @final
     def __call__(self, X: "ArrayLike | AbstractVariationalFamily") -> LatentGaussian | PyTree:
-        """The joint Gaussian over the latent function at `X`."""
+        """The joint Gaussian over the latent function.
+
+        Args:
+            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
+        """
         if isinstance(X, AbstractVariationalFamily):
             return _labels_for(X, self)
         return _condition(self)(X)
 
+    @final
     def predict(self, X: ArrayLike) -> LatentGaussian:
-        """`q(X)`, by GPJax's name for it."""
+        """`q(X)`, by GPJax's name for it.
+
+        Args:
+            X: As for `marginals`.
+        """
         return self(X)
 
-    def predict_y(self, X: ArrayLike, *, offset: ArrayLike | None = None, **options: Any) -> Any:
-        """The distribution of new observations. `options`, like `trials`, go to the likelihood."""
+    @final
+    def predict_y(
+        self, X: ArrayLike, *, offset: ArrayLike | None = None, **options: ArrayLike
+    ) -> Predictive:
+        """The distribution of new observations.
+
+        Args:
+            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
+            offset: Added to the latent function: one number, or one for each row and latent.
+            **options: For the likelihood, such as the binomial's `trials`.
+        """
         return _condition(self).predict_y(X, offset=offset, **options)
 
+    @final
     def sample_functions(
-        self, key: Any, num_samples: Any, *, num_features: Any = DEFAULT_NUM_FEATURES
+        self, key: Key, num_samples: Integer, *, num_features: Integer = DEFAULT_NUM_FEATURES
     ) -> FunctionSamples:
-        """Draws of the latent function, as one callable from `X` to `(num_samples, N)`."""
+        """Draws of the latent function, as one callable from `X` to `(num_samples, N)`.
+
+        Args:
+            key: A JAX random key.
+            num_samples: The number of functions.
+            num_features: Random features for the part of the prior that the inducing values leave
+                unexplained. Means and variances are exact with any number.
+        """
         return _condition(self).sample_functions(key, num_samples, num_features=num_features)
 
+    @final
     def moments(self) -> tuple[Float[Array, "M L"], Float[Array, "*latents M M"]]:
         """The mean and covariance of the inducing values `u`."""
         return _moments(_condition(self))
 
+    @final
     def prior_kl(self) -> Float[Array, ""]:
         """`KL[q(u) || p(u)]`."""
         if isinstance(tap := self.stored_nodes()[0], Tap):
             return tap.answer(self, None, None)
         return _kl(_condition(self).posterior)
 
-    def check_data(self, data: Any, name: str = "data") -> None:
-        """Raise unless `data` is a `Dataset` that this model can read."""
+    @final
+    def check_data(self, data: Dataset, name: str = "data") -> None:
+        """Raise unless this model can read `data`.
+
+        Args:
+            data: A `Dataset`. If it and the model both name their inputs, the names must agree.
+            name: What errors call it.
+        """
         if not isinstance(data, Dataset):
             raise TypeError(
                 f"{name} must be a dualgp.Dataset(X, y), but got {type(data).__name__}."
             )
-        expected = jax.tree.leaves(self.inducing_inputs)[0].shape[-1]
-        if data.X.shape[1] != expected:
+        require_names(f"{name}.X", data.input_names, self.input_names)
+        if data.X.shape[1] != (expected := self.num_columns):
             raise ValueError(
                 f"{name}.X has {data.X.shape[1]} columns, but inducing_inputs has {expected}. "
                 "Give both the same columns."
             )
-        self.model.check_observations(data)
+        self._open_model().check_observations(data)
+
+    @final
+    def for_data(self: Own, data: Dataset) -> Own:
+        """This model, with the `input_names` of data that it is to learn from if it has none yet.
+
+        Args:
+            data: A `Dataset` that has passed `check_data`.
+        """
+        return self._replace(input_names=self.input_names or data.input_names)
+
+    @final
+    def checked_inducing_inputs(self, value: Value) -> Array | AbstractUnwrappable:
+        """Valid inducing inputs for this model: a wrapper as it is, or else an `(M, D)` array.
+
+        Args:
+            value: The candidates. A frame is matched by name.
+        """
+        if isinstance(value, AbstractUnwrappable):
+            Z = paramax.unwrap(value)
+            if check_inputs("inducing_inputs", Z).shape != Z.shape:
+                raise ValueError(f"Wrapped inducing_inputs must have shape (M, D), not {Z.shape}.")
+        else:
+            Z = as_inputs("inducing_inputs", in_order("inducing_inputs", value, self.input_names))
+        _check_size(len(Z), self.likelihood.num_latents)
+        return value if isinstance(value, AbstractUnwrappable) else Z
 
     @property
     def likelihood(self) -> AbstractLikelihood:
         """The model's likelihood. Any frozen parameters in it stay frozen."""
-        return _opened(_opened(self.model).likelihood)
+        return freeze_inside(freeze_inside(self.model).likelihood)
 
     @property
     def prior(self) -> Prior:
         """The model's prior. Any frozen parameters in it stay frozen."""
-        return _opened(_opened(self.model).prior)
+        return freeze_inside(freeze_inside(self.model).prior)
 
     @property
     def num_inducing(self) -> int:
-        return len(jax.tree.leaves(self.inducing_inputs)[0])
+        """The number of inducing inputs, `M`."""
+        return len(paramax.unwrap(self.inducing_inputs))
 
+    @property
+    def num_columns(self) -> int:
+        """The number of input columns, `D`."""
+        return paramax.unwrap(self.inducing_inputs).shape[1]
+
+    @final
     def hyperparameters(self) -> Hyperparameters:
+        """The model and the inducing inputs, unwrapped."""
         return Hyperparameters(*paramax.unwrap((self.model, self.inducing_inputs)))
 
-    def with_hyperparameters(
-        self, model: JointModel, inducing_inputs: PyTree
-    ) -> "AbstractVariationalFamily":
-        return eqx.tree_at(lambda q: (q.model, q.inducing_inputs), self, (model, inducing_inputs))
+    @final
+    def with_hyperparameters(self: Own, model: PyTree, inducing_inputs: PyTree) -> Own:
+        """This family with the same stored numbers, and these parts taken on trust.
 
-    def split(self) -> tuple["AbstractVariationalFamily"]:
+        Args:
+            model: In place of `self.model`.
+            inducing_inputs: In place of `self.inducing_inputs`.
+        """
+        return self._replace(model=model, inducing_inputs=inducing_inputs)
+
+    @final
+    def split(self: Own) -> tuple[Own, Own]:
         """A copy with only `q(u)`, and one with only the rest."""
         mask = jax.tree.map(lambda _: False, self)
         return eqx.partition(self, eqx.tree_at(lambda q: q.stored_nodes(), mask, [True, True]))
 
+    @final
     def nearest(self, basis: Basis, sites: Sites) -> Sites:
-        """The sites of the `q(u)` that this family would store for `sites`."""
+        """The sites of the `q(u)` that this family would store in place of some others.
+
+        Args:
+            basis: `self.hyperparameters().factorise()`.
+            sites: Whitened in that basis.
+        """
         return sites if self.holds_any_gaussian else self.with_sites(basis, sites).sites(basis)
 
-    def stored_nodes(self) -> list:
+    @final
+    def stored_nodes(self) -> list[Learnable]:
         """The vector and the matrix as they are held, wrappers included."""
         return [getattr(self, name) for name in self.stored_fields]
 
+    @final
     def stored(self) -> Stored:
+        """The vector and the matrix, unwrapped, each with a leading axis for the latents."""
         vector, matrix = paramax.unwrap(self.stored_nodes())
         return vector.T, matrix.reshape(-1, *matrix.shape[-2:])
 
-    def with_sites(self, basis: Basis, sites: Sites) -> "AbstractVariationalFamily":
-        """This family holding the `q(u)` of whitened `sites`."""
+    @final
+    def with_sites(self: Own, basis: Basis, sites: Sites) -> Own:
+        """This family holding the `q(u)` of some sites.
+
+        Args:
+            basis: `self.hyperparameters().factorise()`.
+            sites: Whitened in that basis.
+        """
         return self.with_stored(*self.store(basis, sites))
 
-    def with_stored(self, vector: Any, matrix: Any) -> "AbstractVariationalFamily":
-        """The inverse of `stored`, which leaves the wrappers as they were."""
+    @final
+    def with_stored(self: Own, vector: AnyArray, matrix: AnyArray) -> Own:
+        """The inverse of `stored`, which leaves the wrappers as they were.
+
+        Args:
+            vector: `(L, M)`.
+            matrix: `(L, M, M)`.
+        """
         values = vector.T, _for_users(matrix)
         fields = self.stored_nodes()
         filled = [jax.tree.map(lambda _, v=v: v, f) for f, v in zip(fields, values, strict=True)]
@@ -149,44 +304,38 @@ class AbstractVariationalFamily(eqx.Module):
 
     @abc.abstractmethod
     def posterior(self, basis: Basis) -> Posterior:
-        """`q(v)`, in a basis built from this family's own hyperparameters."""
+        """`q(v)`, where `u = μ(Z) + chol(Kzz) v`.
+
+        Args:
+            basis: `self.hyperparameters().factorise()`.
+        """
 
     def sites(self, basis: Basis) -> Sites:
+        """The Gaussian factor that turns the prior on `v` into `posterior(basis)`.
+
+        Args:
+            basis: As for `posterior`.
+        """
         return Sites.of(self.posterior(basis))
 
     @abc.abstractmethod
     def store(self, basis: Basis, sites: Sites) -> Stored:
-        """The inverse of `sites`."""
+        """The inverse of `sites`: what `stored` should give to hold their `q(v)`.
+
+        Args:
+            basis: As for `posterior`.
+            sites: Whitened in that basis.
+        """
 
     @abc.abstractmethod
-    def stored_prior(self) -> tuple[Any, Any]:
+    def stored_prior(self) -> tuple[AnyArray, AnyArray]:
         """What `stored` gives when `q(u)` is the prior."""
 
-    def _initialise(self, model: Any, inducing_inputs: Any, vector: Any, matrix: Any) -> None:
-        if not isinstance(model, JointModel):
-            raise TypeError(f"model must be prior * likelihood, but got {type(model).__name__}.")
-        if is_wrapper(inducing_inputs):
-            Z = paramax.unwrap(inducing_inputs)
-            if check_inputs("inducing_inputs", Z).shape != Z.shape:
-                raise ValueError(f"Wrapped inducing_inputs must have shape (M, D), not {Z.shape}.")
-        else:
-            Z = inducing_inputs = as_inputs("inducing_inputs", inducing_inputs)
-        if len(Z) == 0:
-            raise ValueError("inducing_inputs has no rows. A model needs at least one.")
-        model.check_columns(Z.shape[1])
-        self.model, self.inducing_inputs = model, inducing_inputs
-        size, count = len(Z), model.likelihood.num_latents
-        shapes = (size, count), (size, size) if count == 1 else (count, size, size)
-        given = [vector, matrix]
-        if vector is None or matrix is None:
-            prior_vector, prior_matrix = self.stored_prior()
-            given[0] = prior_vector.T if vector is None else vector
-            given[1] = _for_users(prior_matrix) if matrix is None else matrix
-        for name, value, shape in zip(self.stored_fields, given, shapes, strict=True):
-            setattr(self, name, _with_shape(name, value, shape))
+    def _open_model(self) -> JointModel:
+        return freeze_inside(self.model)._replace(prior=self.prior, likelihood=self.likelihood)
 
     def _zeros(self) -> tuple[np.ndarray, np.ndarray]:
-        size, count = self.num_inducing, self.model.likelihood.num_latents
+        size, count = self.num_inducing, self.likelihood.num_latents
         return np.zeros((count, size)), np.zeros((count, size, size))
 
 
@@ -196,11 +345,11 @@ Family = TypeVar("Family", bound=AbstractVariationalFamily)
 @compiled
 def _condition(q: AbstractVariationalFamily) -> ConditionedPosterior:
     basis = q.hyperparameters().factorise()
-    return ConditionedPosterior(basis, q.posterior(basis))
+    return ConditionedPosterior(basis, q.posterior(basis), input_names=q.input_names)
 
 
 @compiled
-def _moments(conditioned: ConditionedPosterior) -> tuple[Array, Array]:
+def _moments(conditioned: ConditionedPosterior) -> tuple[Array, AnyArray]:
     hyper, lower = conditioned.basis.hyper, conditioned.basis.factor.lower
     root = conditioned.posterior.root @ lower.mT
     mean = hyper.mean(hyper.Z) + vecmat(conditioned.posterior.mean, lower.mT)
@@ -219,19 +368,26 @@ def _labels_for(params: PyTree, labels: PyTree) -> PyTree:
     )
 
 
-def _opened(part: Any) -> Any:
-    """A module that was frozen whole, as one whose parameters are frozen one by one."""
-    while isinstance(part, paramax.NonTrainable):
-        part = paramax.non_trainable(part.tree)
-    return paramax.unwrap(part) if is_wrapper(part) else part
+def _check_size(num_inducing: int, num_latents: int) -> None:
+    if num_inducing == 0:
+        raise ValueError("inducing_inputs has no rows. A model needs at least one.")
+    values = num_latents * num_inducing
+    if values * num_inducing > _MOST_ENTRIES or values > _MOST_INDUCING_VALUES:
+        raise ValueError(
+            f"M = {num_inducing:,} inducing inputs for L = {num_latents:,} latent function(s) is "
+            f"past the limit: L x M x M can be at most {_MOST_ENTRIES:,}, and L x M at most "
+            f"{_MOST_INDUCING_VALUES:,}. Use fewer inducing inputs, or fewer classes or outputs."
+        )
 
 
-def _for_users(matrices: Any) -> Any:
+def _for_users(matrices: AnyArray) -> AnyArray:
     return matrices[0] if len(matrices) == 1 else matrices
 
 
-def _with_shape(name: str, value: Any, shape: tuple[int, ...]) -> Any:
-    array = as_float(name, paramax.unwrap(value) if is_wrapper(value) else value)
+def _with_shape(name: str, value: Value, shape: tuple[int, ...]) -> Value:
+    array = as_float(
+        name, paramax.unwrap(value) if isinstance(value, AbstractUnwrappable) else value
+    )
     if not is_wrapper(value) and (*array.shape, 1) == shape:
         return array.reshape(shape)
     if array.shape != shape:

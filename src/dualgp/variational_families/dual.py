@@ -1,9 +1,10 @@
 """The family that stores the likelihood's sites."""
 
-from typing import Any, ClassVar
+from typing import ClassVar, final
 
 from jaxtyping import Array
 
+from dualgp._numerics.arrays import AnyArray
 from dualgp._numerics.linalg import (
     lower_matmul,
     matmul,
@@ -18,15 +19,20 @@ from dualgp._sparse.basis import Basis
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
 from dualgp._sparse.transport import AbstractTransport, InducingAdjoints, Linearisation
+from dualgp.gps import JointModel
 from dualgp.parameters import Learnable, Real, learnable
-from dualgp.variational_families.base import AbstractVariationalFamily, Stored
+from dualgp.variational_families.base import AbstractVariationalFamily, Stored, Value
 
 
+@final
 class HoldSites(AbstractTransport):
     """The sites stay what they were, projected onto the inducing values at the new inputs."""
 
     def carry(self, sites: Sites, old: Basis, new: Basis, pairs: Array | None = None) -> Sites:
-        """`pairs` marks which new inducing value is which old one. By default each is its own."""
+        """`sites`, whitened in `old`, projected onto the inducing values of `new`.
+
+        `pairs` marks which new inducing value is which old one. By default each is its own.
+        """
 
         def paired(matrices: Array) -> Array:
             return matrices if pairs is None else matmul(matrices, pairs[None].astype(float))
@@ -51,10 +57,27 @@ class HoldSites(AbstractTransport):
         return InducingAdjoints(gram, moved=quadratic - linear + sum_to(exchange, count))
 
 
+@final
 class DualVariationalGaussian(AbstractVariationalFamily):
     """t-SVGP (Adam et al., 2021): `q(u) ∝ p(u) exp(λ1'ũ - ũ'Λ2 ũ / 2)`, with `ũ = u - μ(Z)`.
 
-    `dual_vector` is `λ1` and `dual_matrix` is `Λ2`. Both start at zero, which is the prior.
+    The sites start at zero, which is the prior.
+
+    Args:
+        model: `prior * likelihood`.
+        inducing_inputs: `(M, D)`, or `(M,)` for one column. A frame's names become `input_names`.
+        dual_vector: `λ1`: `(M, L)` for `L` latent functions, or `(M,)` for one.
+        dual_matrix: `Λ2`: `(M, M)`, or `(L, M, M)` for several latents.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF(1.0)) * gp.likelihoods.Gaussian(1.0)
+        >>> q = gp.variational_families.DualVariationalGaussian(model, [0.0, 1.0])
+        >>> mean, variance = gp.update(q, gp.Dataset([0.0], [1.0])).marginals([0.0])
+        >>> print(f"{mean[0]:.2f}, {variance[0]:.2f}")
+        0.50, 0.50
     """
 
     dual_vector: Learnable = learnable(Real, "dual_vector")
@@ -66,9 +89,13 @@ class DualVariationalGaussian(AbstractVariationalFamily):
     holds_any_gaussian: ClassVar[bool] = True
 
     def __init__(
-        self, model: Any, inducing_inputs: Any, dual_vector: Any = None, dual_matrix: Any = None
+        self,
+        model: JointModel,
+        inducing_inputs: Value,
+        dual_vector: Value | None = None,
+        dual_matrix: Value | None = None,
     ):
-        self._initialise(model, inducing_inputs, dual_vector, dual_matrix)
+        super().__init__(model, inducing_inputs, dual_vector, dual_matrix)
 
     def sites(self, basis: Basis) -> Sites:
         return Sites(*self.stored()).transformed(basis.factor.upper)
@@ -80,5 +107,5 @@ class DualVariationalGaussian(AbstractVariationalFamily):
         solve = basis.factor.solve_upper
         return solve(sites.vector[..., None])[..., 0], symmetrise(solve(solve(sites.matrix).mT))
 
-    def stored_prior(self) -> tuple[Any, Any]:
+    def stored_prior(self) -> tuple[AnyArray, AnyArray]:
         return self._zeros()

@@ -1,12 +1,13 @@
 """The families that store a mean and a covariance."""
 
-from typing import Any, ClassVar
+from typing import ClassVar, final
 
 import jax.numpy as jnp
 import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
+from dualgp._numerics.arrays import AnyArray
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.linalg import (
     cholesky,
@@ -24,9 +25,10 @@ from dualgp._sparse.sites import Sites
 from dualgp._sparse.transport import AbstractTransport, InducingAdjoints, Linearisation
 from dualgp.gps import JointModel
 from dualgp.parameters import Learnable, LowerTriangular, Real, learnable
-from dualgp.variational_families.base import AbstractVariationalFamily, Stored
+from dualgp.variational_families.base import AbstractVariationalFamily, Stored, Value
 
 
+@final
 class HoldWhitened(AbstractTransport):
     """`q(v)` stays what it was."""
 
@@ -37,11 +39,12 @@ class HoldWhitened(AbstractTransport):
         return InducingAdjoints(_through_whitening(point, _whitening_adjoint(point, slope)))
 
 
+@final
 class HoldMoments(AbstractTransport):
     """`q(u)` stays what it was, so the prior's share of it changes basis too."""
 
     def carry(self, sites: Sites, old: Basis, new: Basis) -> Sites:
-        identity = jnp.eye(len(new.hyper.Z))
+        identity = jnp.eye(len(new.hyper.Z))[None]
         change = upper_matmul(new.factor.upper, old.factor.inverse_upper)
         shift = old.hyper.mean(old.hyper.Z) - new.hyper.mean(new.hyper.Z)
         whole = Sites(sites.vector, sites.matrix + identity).transformed(change)
@@ -53,7 +56,9 @@ class HoldMoments(AbstractTransport):
         error = slope.vector - mean
         adjoint = _whitening_adjoint(point, slope) + outer(error, mean)
         # B S = I - S, and G S is the transpose of a product that the line above already needs.
-        adjoint += jnp.eye(mean.shape[-1]) - point.covariance - (point.covariance @ slope.matrix).mT
+        adjoint += (
+            jnp.eye(mean.shape[-1])[None] - point.covariance - (point.covariance @ slope.matrix).mT
+        )
         return InducingAdjoints(_through_whitening(point, adjoint), mean=-point.unwhiten(error))
 
 
@@ -70,7 +75,16 @@ def _through_whitening(point: Linearisation, adjoint: Array) -> Float[Array, "K 
 
 
 class AbstractMomentFamily(AbstractVariationalFamily):
-    """Stores a mean, and the lower Cholesky factor of a covariance."""
+    """Stores a mean, and the lower Cholesky factor of a covariance.
+
+    A subclass defines `posterior`, `store`, `stored_prior` and `transport`.
+
+    Args:
+        model: `prior * likelihood`.
+        inducing_inputs: `(M, D)`, or `(M,)` for one column. A frame's names become `input_names`.
+        variational_mean: `(M, L)` for `L` latent functions, or `(M,)` for one.
+        variational_root_covariance: Lower triangular: `(M, M)`, or `(L, M, M)` for several latents.
+    """
 
     variational_mean: Learnable = learnable(Real, "variational_mean")
     variational_root_covariance: Learnable = learnable(
@@ -81,16 +95,34 @@ class AbstractMomentFamily(AbstractVariationalFamily):
 
     def __init__(
         self,
-        model: Any,
-        inducing_inputs: Any,
-        variational_mean: Any = None,
-        variational_root_covariance: Any = None,
+        model: JointModel,
+        inducing_inputs: Value,
+        variational_mean: Value | None = None,
+        variational_root_covariance: Value | None = None,
     ):
-        self._initialise(model, inducing_inputs, variational_mean, variational_root_covariance)
+        super().__init__(model, inducing_inputs, variational_mean, variational_root_covariance)
 
 
+@final
 class WhitenedVariationalGaussian(AbstractMomentFamily):
-    """The moments of `v`, where `u = μ(Z) + chol(Kzz) v`. They start at the prior."""
+    """The moments of `v`, where `u = μ(Z) + chol(Kzz) v`. They start at the prior.
+
+    Args:
+        model: `prior * likelihood`.
+        inducing_inputs: `(M, D)`, or `(M,)` for one column. A frame's names become `input_names`.
+        variational_mean: `(M, L)` for `L` latent functions, or `(M,)` for one.
+        variational_root_covariance: Lower triangular: `(M, M)`, or `(L, M, M)` for several latents.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF(1.0)) * gp.likelihoods.Gaussian(1.0)
+        >>> q = gp.variational_families.WhitenedVariationalGaussian(model, [0.0, 1.0])
+        >>> mean, variance = gp.update(q, gp.Dataset([0.0], [1.0])).marginals([0.0])
+        >>> print(f"{mean[0]:.2f}, {variance[0]:.2f}")
+        0.50, 0.50
+    """
 
     transport: ClassVar[AbstractTransport] = HoldWhitened()
     holds_any_gaussian: ClassVar[bool] = True
@@ -102,13 +134,31 @@ class WhitenedVariationalGaussian(AbstractMomentFamily):
     def store(self, basis: Basis, sites: Sites) -> Stored:
         return _whitened_moments(sites)
 
-    def stored_prior(self) -> tuple[Any, Any]:
+    def stored_prior(self) -> tuple[AnyArray, AnyArray]:
         vector, matrix = self._zeros()
         return vector, matrix + np.eye(matrix.shape[-1])
 
 
+@final
 class VariationalGaussian(AbstractMomentFamily):
-    """SVGP (Hensman et al., 2013): the moments of `u` itself. They start at the prior."""
+    """SVGP (Hensman et al., 2013): the moments of `u` itself. They start at the prior.
+
+    Args:
+        model: `prior * likelihood`.
+        inducing_inputs: `(M, D)`, or `(M,)` for one column. A frame's names become `input_names`.
+        variational_mean: `(M, L)` for `L` latent functions, or `(M,)` for one.
+        variational_root_covariance: Lower triangular: `(M, M)`, or `(L, M, M)` for several latents.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF(1.0)) * gp.likelihoods.Gaussian(1.0)
+        >>> q = gp.variational_families.VariationalGaussian(model, [0.0, 1.0])
+        >>> mean, variance = gp.update(q, gp.Dataset([0.0], [1.0])).marginals([0.0])
+        >>> print(f"{mean[0]:.2f}, {variance[0]:.2f}")
+        0.50, 0.50
+    """
 
     transport: ClassVar[AbstractTransport] = HoldMoments()
     holds_any_gaussian: ClassVar[bool] = True
@@ -124,11 +174,11 @@ class VariationalGaussian(AbstractMomentFamily):
 
     @staticmethod
     def unwhitened(basis: Basis, mean: Array, root: Array) -> Stored:
-        """The moments of `u`, from those of `v`."""
+        """The moments of `u`, from the `mean` and covariance `root` of `v` in `basis`."""
         lower = basis.factor.lower
         return basis.hyper.mean(basis.hyper.Z) + matvec(lower, mean), lower @ root
 
-    def stored_prior(self) -> tuple[Any, Any]:
+    def stored_prior(self) -> tuple[AnyArray, AnyArray]:
         return _prior_moments(self.model, self.inducing_inputs)
 
 
@@ -138,7 +188,9 @@ def _whitened_moments(sites: Sites) -> Stored:
 
 
 @compiled
-def _prior_moments(model: JointModel, inducing_inputs: Any) -> Stored:
+def _prior_moments(
+    model: JointModel | paramax.AbstractUnwrappable, inducing_inputs: Value
+) -> Stored:
     hyper = Hyperparameters(*paramax.unwrap((model, inducing_inputs)))
     mean, lower = hyper.mean(hyper.Z), hyper.factorise().factor.lower
     return mean, jnp.broadcast_to(lower, (len(mean), *lower.shape[1:]))

@@ -91,7 +91,7 @@ class MeshDevices(AbstractDevices):
             shape = (*leading, slots.size, *array.shape[index.ndim :])
             return jax.make_array_from_process_local_data(sharding, array, shape)
 
-        return part.map_columns(join).replace(mesh=self._mesh, padding=slots.size - size)
+        return part.map_columns(join).replace(padding=slots.size - size)
 
     def collect(self, results: PyTree) -> PyTree:
         everywhere = NamedSharding(self._mesh, PartitionSpec())

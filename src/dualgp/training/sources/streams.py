@@ -54,7 +54,7 @@ class Stream(AbstractSource):
         if first is None:
             raise ValueError("train_data yielded no rows. If it is an iterator, it may be used up.")
         self._total = _total_rows(first, n_total)
-        self._has_offset = first.offset is not None
+        self._has_offset, self._names = first.offset is not None, first.input_names
         self._size = min(batch_size or int(np.clip(first.n, *_DEFAULT_SIZES)), self._total)
         held = np.clip(_BLOCK_BYTES // (self._size * first.row_bytes), 1, _BLOCK_BATCHES)
         self._block_rows = min(self._total, int(held) * self._size)
@@ -86,7 +86,7 @@ class Stream(AbstractSource):
             for number, piece in enumerate(pieces):
                 data = _as_dataset(piece, number, self._model)
                 if data is not None:
-                    found = True
+                    found, self._model = True, self._model.for_data(data)
                     yield data
             if not found or self._num_iters is None or isinstance(pieces, Iterator):
                 return
@@ -102,7 +102,8 @@ class Stream(AbstractSource):
             raise ValueError("Some batches of train_data have an offset, and others have none.")
         weights = np.ones(piece.n) if piece.weights is None else piece.weights
         total = np.asarray(self._total, np.float64)
-        return piece.replace(weights=weights, n_total=total, is_batch=True).on_host()
+        piece = piece.replace(weights=weights, n_total=total, input_names=self._names)
+        return piece.replace(is_batch=True).on_host()
 
     def _join(self, pieces: Iterator[Dataset]) -> Iterator[Dataset]:
         """Blocks of rows. Less than a batch at the end joins the last block."""

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import is_tracing
 from dualgp._numerics.blas import with_one_blas_thread
+from dualgp._numerics.frames import require_names
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.modules import Module
 from dualgp.natural_gradients.step import StepInfo
@@ -61,6 +62,7 @@ class AbstractStep(Module, Generic[State]):
             state: From `init`, or from the last step.
             batch: The rows to step on. Give a mini-batch its `n_total`.
         """
+        require_names("batch.X", batch.input_names, self.start().input_names)
         step = self
         if self.reader is not None:
             is_new = _shape_of(batch) != self.reader.first
@@ -77,9 +79,7 @@ class AbstractStep(Module, Generic[State]):
 
     def fixed(self, loss: Loss | None = None) -> "AbstractStep":
         """This step for one shape of batch. Alike steps then share their compiled code."""
-        step = object.__new__(type(self))
-        vars(step).update(vars(self), loss=loss or self.loss, reader=None)
-        return step
+        return self._replace(loss=loss or self.loss, reader=None)
 
     def is_done(self, state: State) -> Array | bool:
         return False

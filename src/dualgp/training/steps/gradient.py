@@ -46,7 +46,7 @@ class GradientStep(AbstractStep[GradientState]):
         optim: Optax | None = None,
     ):
         check_model_and_data(model, train_data, "train_data")
-        model = rewrap(model)
+        model = rewrap(model.for_data(train_data))
         self.loss = read_loss(objective, model, train_data)
         self.reader = None if objective is None else Reader(objective, train_data)
         is_free = jax.tree.leaves(trainable_mask(model.stored_nodes()))

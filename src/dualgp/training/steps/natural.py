@@ -77,6 +77,7 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
         beta_floor: ArrayLike | None = None,
     ):
         check_model_and_data(model, train_data, "train_data")
+        model = model.for_data(train_data)
         self.loss = natural_loss(objective, model, train_data)
         self.reader = None if objective is None else Reader(objective, train_data)
         self.optimiser = Optimiser(optim, rewrap(model), moves_q=False)
