@@ -2,18 +2,24 @@
 
 import jax
 import jaxtyping
+import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dualgp.estimators import GPClassifier, GPRegressor
 
 
-@parametrize_with_checks([GPRegressor(), GPClassifier()])
+@pytest.fixture(autouse=True)
+def _quick_compiles_and_no_type_checks():
+    """The checks fit tiny tables of many shapes, and pass the wrong types on purpose."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    jaxtyping.config.update("jaxtyping_disable", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+    jaxtyping.config.update("jaxtyping_disable", False)
+
+
+# Some of the tables have fewer rows than 32 and some have more, as with the default of 128.
+@parametrize_with_checks([GPRegressor(32), GPClassifier(32)])
 def test_scikit_learn_accepts_it(estimator, check):
-    jaxtyping.config.update(
-        "jaxtyping_disable", True
-    )  # Many checks pass the wrong type on purpose.
-    try:
-        with jax.enable_x64(False):
-            check(estimator)
-    finally:
-        jaxtyping.config.update("jaxtyping_disable", False)
+    with jax.enable_x64(False):
+        check(estimator)
