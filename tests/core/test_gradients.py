@@ -35,18 +35,18 @@ def hyper(q):
     return q.model, q.inducing_inputs
 
 
+def advance(q, data, natgrad_lr, step_size, objective=None):
+    natural = gp.training.NaturalGradientStep(
+        q, data, objective=objective, optim=optax.sgd(step_size), natgrad_lr=natgrad_lr
+    )
+    state, info = natural(natural.init(), data)
+    return natural.model(state), info
+
+
 def training_gradient(q, data, objective=None):
     """What a step of `fit_natgrads` descends, once other steps have made `q(u)` general."""
-
-    def advance(q, natgrad_lr, step_size):
-        natural = gp.training.NaturalGradientStep(
-            q, data, objective=objective, optim=optax.sgd(step_size), natgrad_lr=natgrad_lr
-        )
-        state, info = natural(natural.init(), data)
-        return natural.model(state), info
-
-    q, _ = advance(q, 0.1, 0.0)
-    moved, info = advance(q, 0.0, 1.0)
+    q, _ = advance(q, data, 0.1, 0.0, objective)
+    moved, info = advance(q, data, 0.0, 1.0, objective)
     return q, info, jax.tree.map(np.subtract, hyper(moved), hyper(q))
 
 
@@ -82,6 +82,20 @@ def test_plain_fit_descends_the_true_gradient_in_everything(family, name):
     value, gradient = eqx.filter_jit(eqx.filter_value_and_grad(dense.bound))(q, data)
     assert -history[0] == pytest.approx(float(value), abs=1e-10)
     assert gap(jax.tree.map(lambda new, old: (new - old) * 1000, moved, q), gradient) < 1e-10
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [(Dual, "student"), (Moment, "gaussian"), (Whitened, "uneven")]
+)
+def test_a_family_keeps_what_it_holds_while_the_hyperparameters_move(family, name):
+    q, data = problem(family, name)
+    q = advance(q, data, 0.1, 0.0)[0]
+    moved = advance(q, data, 0.0, 0.003)[0]
+    assert gap(moved.model.prior.mean_functions, q.model.prior.mean_functions) > 1e-3
+    q, moved = paramax.unwrap((q, moved))
+    held = eqx.tree_at(hyper, q, hyper(moved))
+    found = eqx.filter_jit(dense.centred_moments)(moved, 0)
+    assert gap(found, eqx.filter_jit(dense.centred_moments)(held, 0, q.inducing_inputs)) < 1e-10
 
 
 def test_the_tight_bound_in_chunks_and_panels():

@@ -1,6 +1,7 @@
 """Data on which unguarded natural steps diverge or cycle."""
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from dense import Dual, Moment, fixed, gap, step
@@ -30,7 +31,7 @@ def assert_stationary(q, data):
 @eqx.filter_jit
 def slope(q, data):
     mean, covariance = q.moments()
-    root = gp.linalg.cholesky(covariance.reshape(-1, *covariance.shape[-2:])).lower
+    root = jnp.linalg.cholesky(covariance.reshape(-1, *covariance.shape[-2:]))
     moment = Moment(q.model, q.inducing_inputs, mean, root.reshape(covariance.shape))
     return eqx.filter_grad(elbo)(moment, data).variational_mean.raw.T[:, None] @ root
 
