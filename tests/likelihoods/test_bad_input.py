@@ -91,7 +91,7 @@ def test_a_missing_hook_is_named(call, message):
 
 def test_questions_with_no_answer_are_refused():
     with pytest.raises(TypeError, match="no classes"):
-        _ = lk.Poisson()(LATENT).probs
+        _ = lk.Binomial()(LATENT).probs
     with pytest.raises(TypeError, match="no order"):
         lk.Softmax(3)(THREE_LATENTS).interval()
 

@@ -215,3 +215,20 @@ def test_a_sharp_density_of_more_latents_matches_the_gaussian_closed_form(size):
         Marginals(*jax.device_put((mean[None], variance[None])))
     )
     np.testing.assert_allclose(found, true.logpdf(y), atol=1e-5)
+
+
+def test_rows_whose_density_is_smooth_cost_only_two_grids():
+    seen = []
+
+    class Counted(lk.AbstractLikelihood):
+        num_latents = 5
+
+        def log_density(self, y, f):
+            # With no argument to map over, this runs once for each whole grid.
+            jax.debug.callback(lambda: seen.append(1))
+            return 0.01 * y * jnp.sum(f)
+
+    found = Counted()(Marginals(jnp.zeros((1, 5)), jnp.ones((1, 5)))).log_prob([1.0])
+    jax.effects_barrier()
+    assert len(seen) == 2
+    np.testing.assert_allclose(found, 5 * 0.01**2 / 2)

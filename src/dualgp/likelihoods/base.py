@@ -249,6 +249,9 @@ class AbstractLikelihood(Module):
         suspect = self._bend(y, 1.0).location
         return quadrature.log_cubature(lambda f: self.log_density(y, f), mean, variance, suspect)
 
+    def _has_costly_branch(self, method: object) -> bool:
+        return self.num_latents > 1 and method is AbstractLikelihood._log_predictive
+
     def _average_each(self, function: Function, mean: Row, variance: Row) -> Row:
         """The expectation of a function that has a value for each column of y."""
 

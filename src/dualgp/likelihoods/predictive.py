@@ -69,7 +69,7 @@ class Predictive(Module):
     @property
     def probs(self) -> Float[Array, "N classes"]:
         """The probability of each class."""
-        return for_each_row(type(self.likelihood)._probs, self.likelihood, self._rows)
+        return for_each_row(type(self.likelihood)._probs, self.likelihood, self._rows[:2])
 
     def log_prob(self, y: ArrayLike) -> Float[Array, " N"]:
         """The log density, or log probability, of each row.
@@ -121,6 +121,8 @@ def for_each_row(
 
 def _on_block(state: tuple, *rows: Array) -> PyTree:
     method, likelihood, shared = paramax.unwrap(state)
+    if likelihood._has_costly_branch(method):  # Under vmap, every row would take it.
+        return jax.lax.map(jax.checkpoint(lambda row: method(likelihood, *row, *shared)), rows)
     return jax.vmap(lambda *row: method(likelihood, *row, *shared))(*rows)
 
 
