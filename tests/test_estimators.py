@@ -1,7 +1,8 @@
 """The estimators on raw and awkward tables, with JAX left in its default 32-bit mode."""
 
 import pickle
-import sys
+import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -179,20 +180,25 @@ def test_mini_batch_training_obeys_a_count_and_a_callback():
 
 
 def test_fits_in_threads_leave_the_warning_filters_alone():
-    def work(seed):
-        fitted = GPClassifier(24, num_iters=1, random_state=seed).fit(X, F > 0)
-        for _ in range(20):
-            fitted.partial_fit(X, F > 0).predict(X)
+    """The second table is read while the first is, and for longer, unless they take turns."""
+    first_is_being_read = threading.Event()
 
-    work(0)
-    before, interval = list(warnings.filters), sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)  # So that the threads do overlap.
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(work, range(4)))
-    finally:
-        sys.setswitchinterval(interval)
+    class SlowTable:
+        def __init__(self, seconds):
+            self.seconds = seconds
+
+        def __array__(self, dtype=None, copy=None):
+            first_is_being_read.set()
+            time.sleep(self.seconds)
+            return X
+
+    expected, before = regressor().fit(X, Y).predict(X), list(warnings.filters)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(regressor().fit, SlowTable(0.2), Y)
+        first_is_being_read.wait()
+        fits = pool.submit(regressor().fit, SlowTable(0.4), Y).result(), first.result()
     assert warnings.filters == before
+    assert all(np.array_equal(fitted.predict(X), expected) for fitted in fits)
 
 
 def test_ctrl_c_keeps_the_model_and_still_stops_the_caller():

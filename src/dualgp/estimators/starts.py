@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from dualgp import inducing, kernels
 from dualgp._data.dataset import Dataset
 from dualgp._inference.online import update
-from dualgp._numerics.arrays import ArrayLike, bucket_size, spread_over
+from dualgp._numerics.arrays import AnyArray, ArrayLike, bucket_size, spread_over
 from dualgp._numerics.blas import one_blas_thread
 from dualgp.gps import Prior
 from dualgp.kernels import AbstractKernel
@@ -66,7 +66,7 @@ def default_kernel(kind: Callable, num_columns: int, shrink: float = 1.0) -> Abs
     return kind(PositiveReal(np.full(num_columns, shrink * usual), pooled), variance)
 
 
-def _scored_rows(data: Dataset, likelihood: AbstractLikelihood) -> tuple[np.ndarray, np.ndarray]:
+def _scored_rows(data: Dataset, likelihood: AbstractLikelihood) -> tuple[AnyArray, AnyArray]:
     """Some inputs, and targets that a regression of unit variance can stand in for."""
     rows = spread_over(data.n, min(data.n, _SCORED_ROWS))
     y = data.y[rows]
@@ -75,7 +75,7 @@ def _scored_rows(data: Dataset, likelihood: AbstractLikelihood) -> tuple[np.ndar
     return data.X[rows], y / (y.std() or 1.0)
 
 
-def _best_shrink(X: np.ndarray, y: np.ndarray, Z: np.ndarray) -> float:
+def _best_shrink(X: AnyArray, y: AnyArray, Z: np.ndarray) -> float:
     """The factor on the usual lengthscale that gives the best tight bound.
 
     From a start that is much too long, a quick signal looks like noise and has no gradient. This
