@@ -123,6 +123,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         try:
             model, history = recipe.train(start, data, num_iters, seed, self._report)
         except TrainingInterrupted as interrupted:
+            assert interrupted.model is not None
             self.model_ = interrupted.model
             raise
         self.model_, self.history_, self.n_iter_ = recipe.settle(model, data), history, len(history)
