@@ -102,7 +102,8 @@ def test_every_public_class_is_in_a_committed_file():
         name
         for module in modules
         for name, item in inspect.getmembers(module, inspect.isclass)
-        if item.__module__.startswith(module.__name__) and "Abstract" not in name
+        if item.__module__.startswith(module.__name__)
+        if not name.startswith(("Abstract", "Supports"))
         if item not in covered and not name.startswith("Hold")  # A transport is not a field.
     }
     assert missing <= {"GramMatrix", "RandomFeatures", "Predictive"}  # Results, not parts.
@@ -346,9 +347,10 @@ def test_users_own_gaps_and_limits_are_kept(path):
 
 
 def test_other_archives_are_refused(path):
-    write_archive(path, "dualgp checkpoint", 1, {}, {})
-    with pytest.raises(ValueError, match="is a dualgp checkpoint file"):
-        gp.load(path)
+    for kind, message in [("dualgp checkpoint", "holds no model"), ("table", "is a table file")]:
+        write_archive(path, kind, 1, {}, {})
+        with pytest.raises(ValueError, match=message):
+            gp.load(path)
     with path.open("wb") as file:
         np.savez(file, header=np.array([{}]))
     with pytest.raises(ValueError, match="not a dualgp model file"):
