@@ -7,15 +7,7 @@ import jax
 import numpy as np
 
 from dualgp._data.tables import finite_table
-from dualgp._numerics.arrays import (
-    AnyArray,
-    ArrayLike,
-    as_float,
-    is_traced,
-    require,
-    require_x64,
-    to_device,
-)
+from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, is_traced, require, to_device
 from dualgp._numerics.frames import Names, names_of
 from dualgp._numerics.modules import Module
 
@@ -81,9 +73,9 @@ class Dataset(Module):
         total = as_float("n_total", num_rows if n_total is None else n_total).reshape(())
         require("n_total", total, (total >= num_rows) & (total < np.inf), f"at least {num_rows}")
         on_disk = any(isinstance(array, np.memmap) for array in columns.values())
-        kept = jax.tree.map(_on_disk_or_copied if on_disk else _in_float64, columns)
+        self.n_total = to_device(total)  # First, since it checks that x64 is on.
+        kept = {name: _kept(array, on_disk) for name, array in columns.items()}
         self.X, self.y, self.weights, self.offset = map(kept.get, given)
-        self.n_total = to_device(total)
         self.is_batch = n_total is not None and (is_traced(total) or bool(total != num_rows))
         self.padding, self.input_names = 0, names_of(X)
 
@@ -140,12 +132,12 @@ class Dataset(Module):
         return jax.device_put(rows.replace(weights=weights))
 
 
-def _on_disk_or_copied(array: AnyArray) -> AnyArray:
-    return array if isinstance(array, np.memmap) or is_traced(array) else np.array(array, float)
-
-
-def _in_float64(array: AnyArray) -> AnyArray:
-    require_x64()
+def _kept(array: AnyArray, on_host: bool) -> AnyArray:
+    """A memory map as it is, and anything else in float64, out of reach of later changes."""
+    if isinstance(array, np.memmap):
+        return array
+    if on_host and not is_traced(array):
+        return np.array(array, np.float64)
     return to_device(array.astype(np.float64, copy=False))
 
 

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.dataset import Dataset
@@ -31,8 +31,7 @@ class Rows(eqx.Module):
         count = data.n - data.padding
         weight = jnp.pad(jnp.full(count, data.n_total / count), (0, data.padding))
         weight = weight if data.weights is None else weight * data.weights
-        as_float = lambda array: jnp.asarray(array, jnp.float64)  # noqa: E731
-        X, y, offset = jax.tree.map(as_float, (data.X, data.y, data.offset))
+        X, y, offset = jax.tree.map(lambda a: jnp.asarray(a, float), (data.X, data.y, data.offset))
         return Rows(X, y, weight, offset)
 
     @staticmethod
@@ -56,24 +55,27 @@ def sum_rows(
     `visit` returns a pair of pytrees: sums weighted by `rows.weight`, and per-row results.
     Rows that are split over a mesh stay on their devices, and only the sums are exchanged.
     """
-    num_rows = len(rows.weight)
-    if num_rows <= chunk:
-        return visit(rows)  # XLA partitions this by itself, if the rows are sharded.
-    mesh = mesh_of(rows)
-    # An array can only be split over a number of devices that divides it.
-    axes: tuple[str, ...] = ()
-    for axis in mesh.auto_axes:
+    num_rows, mesh, axes = len(rows.weight), mesh_of(rows), list[str]()
+    for axis in mesh.auto_axes:  # The number of devices must divide the number of rows.
         if num_rows % math.prod(mesh.shape[name] for name in (*axes, axis)) == 0:
-            axes += (axis,)
-    if axes:
-        return _sum_over_devices(visit, rows, chunk, mesh, axes)
-    return _sum_over_chunks(visit, rows, chunk)
+            axes.append(axis)
+    if num_rows <= chunk or not axes:  # XLA partitions one chunk by itself.
+        return _sum_over_chunks(visit, rows, chunk)
+
+    def on_device(own: Rows) -> tuple[PyTree, PyTree]:
+        sums, per_row = _sum_over_chunks(visit, own, chunk)
+        return lax.psum(sums, tuple(axes)), per_row
+
+    split, shared = PartitionSpec(tuple(axes)), PartitionSpec()
+    # With check_vma, a gradient that `visit` takes would be summed over the devices twice.
+    options: dict = {"mesh": mesh, "axis_names": set(mesh.auto_axes), "check_vma": False}
+    return jax.shard_map(on_device, in_specs=split, out_specs=(shared, split), **options)(rows)
 
 
 def _sum_over_chunks(visit: Callable, rows: Rows, chunk: int) -> tuple[PyTree, PyTree]:
     num_rows = len(rows.weight)
     num_chunks = -(-num_rows // chunk)
-    if num_chunks == 1:
+    if num_chunks <= 1:
         return visit(rows)
     size = -(-num_rows // num_chunks)
 
@@ -99,24 +101,3 @@ def _sum_over_chunks(visit: Callable, rows: Rows, chunk: int) -> tuple[PyTree, P
     zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
     sums, per_row = lax.scan(accumulate, zeros, indices)
     return sums, jax.tree.map(join, per_row)
-
-
-def _sum_over_devices(
-    visit: Callable, rows: Rows, chunk: int, mesh: AbstractMesh, axes: tuple[str, ...]
-) -> tuple[PyTree, PyTree]:
-    """Each device loops over chunks of its own rows."""
-
-    def on_device(own: Rows) -> tuple[PyTree, PyTree]:
-        sums, per_row = _sum_over_chunks(visit, own, chunk)
-        return lax.psum(sums, axes), per_row
-
-    split, shared = PartitionSpec(axes), PartitionSpec()
-    # With check_vma, a gradient that `visit` takes would be summed over the devices twice.
-    return jax.shard_map(
-        on_device,
-        mesh=mesh,
-        axis_names=set(mesh.auto_axes),
-        in_specs=split,
-        out_specs=(shared, split),
-        check_vma=False,
-    )(rows)

@@ -6,7 +6,7 @@ Values are checked with NumPy, on concrete arrays only: that compiles nothing, a
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,7 @@ def numpy_for(tree: PyTree) -> ModuleType:
     return jnp if is_traced(tree) else np
 
 
-def as_float(name: str, value: ArrayLike) -> Any:
+def as_float(name: str, value: ArrayLike) -> AnyArray:
     """`value` in float64: a NumPy array if it is concrete, and a JAX one if it is traced."""
     try:
         if isinstance(value, np.ma.MaskedArray):
@@ -91,7 +91,7 @@ def require_finite(name: str, values: ArrayLike, remedy: str = "") -> None:
         require(name, values, np.isfinite(np.asarray(values)), "finite", remedy)
 
 
-def as_columns(name: str, value: ArrayLike) -> Any:
+def as_columns(name: str, value: ArrayLike) -> AnyArray:
     """`value` as `(rows, columns)` in float64, where a vector is one column."""
     array = as_float(name, value)
     if array.ndim not in (1, 2) or 0 in array.shape[1:]:
@@ -101,7 +101,7 @@ def as_columns(name: str, value: ArrayLike) -> Any:
     return array[:, None] if array.ndim == 1 else array
 
 
-def check_inputs(name: str, value: ArrayLike, num_columns: int | None = None) -> Any:
+def check_inputs(name: str, value: ArrayLike, num_columns: int | None = None) -> AnyArray:
     """Finite inputs as `as_columns` gives them, with `num_columns` columns if that is given."""
     array = as_columns(name, given := as_float(name, value))
     if num_columns is not None and array.shape[1] != num_columns:

@@ -1,7 +1,6 @@
 """What a data frame knows that its numbers do not: the names and kinds of its columns."""
 
 import sys
-from datetime import date, time, timedelta
 from typing import TypeAlias
 
 import jax
@@ -12,7 +11,7 @@ Names: TypeAlias = tuple[str, ...] | None
 
 _PLAIN = np.ndarray, np.generic, jax.Array, list, tuple, int, float
 _NOT_NUMBERS = "Binary", "Categorical", "Date", "Datetime", "Duration", "Enum", "String", "Time"
-_NOT_REAL = str, bytes, date, time, timedelta, np.datetime64, np.timedelta64, np.complexfloating
+_ONLY_SEEM_REAL = np.flexible, np.datetime64, np.timedelta64, np.complexfloating
 
 
 def _schema(value: object) -> dict[str | None, str]:
@@ -46,12 +45,12 @@ def as_numbers(value: object) -> np.ndarray:
     if array.dtype != object:
         return array
     kinds = np.asarray(np.frompyfunc(type, 1, 1)(array))
-    for found in set(kinds.flat):
-        if issubclass(found, _NOT_REAL):
+    missing = type(getattr(sys.modules.get("pandas"), "NA", None))
+    for found in set(kinds.flat) - {missing, type(None)}:
+        if not hasattr(found, "__float__") or issubclass(found, _ONLY_SEEM_REAL):
             first = np.argwhere(kinds == np.array(found))[0]
             where = f"column {list(schema)[first[1]]!r}" if schema and array.ndim == 2 else "it"
             raise TypeError(f"{where} holds {array[tuple(first)]!r}")
-    missing = type(getattr(sys.modules.get("pandas"), "NA", None))
     return np.where(kinds == np.array(missing), np.nan, array)
 
 

@@ -65,5 +65,7 @@ class Ascent:
         return Pass(value, target, None, jnp.zeros((), int), gradient, None)
 
     def _value_in(self, basis: Basis, sites: Sites) -> Float[Array, ""]:
-        q = paramax.unwrap(self.family).with_hyperparameters(basis.hyper.model, basis.hyper.Z)
+        q = paramax.unwrap(self.family)._replace(
+            model=basis.hyper.model, inducing_inputs=basis.hyper.Z
+        )
         return -self.loss(q.with_sites(basis, sites), self.data) / self.loss.scale(self.data)

@@ -243,16 +243,6 @@ class AbstractVariationalFamily(Module):
         return Hyperparameters(*paramax.unwrap((self.model, self.inducing_inputs)))
 
     @final
-    def with_hyperparameters(self: Own, model: PyTree, inducing_inputs: PyTree) -> Own:
-        """This family with the same stored numbers, and these parts taken on trust.
-
-        Args:
-            model: In place of `self.model`.
-            inducing_inputs: In place of `self.inducing_inputs`.
-        """
-        return self._replace(model=model, inducing_inputs=inducing_inputs)
-
-    @final
     def split(self: Own) -> tuple[Own, Own]:
         """A copy with only `q(u)`, and one with only the rest."""
         mask = jax.tree.map(lambda _: False, self)
@@ -384,10 +374,8 @@ def _for_users(matrices: AnyArray) -> AnyArray:
     return matrices[0] if len(matrices) == 1 else matrices
 
 
-def _with_shape(name: str, value: Value, shape: tuple[int, ...]) -> Value:
-    array = as_float(
-        name, paramax.unwrap(value) if isinstance(value, AbstractUnwrappable) else value
-    )
+def _with_shape(name: str, value: PyTree, shape: tuple[int, ...]) -> Value:
+    array = as_float(name, paramax.unwrap(value) if is_wrapper(value) else value)
     if not is_wrapper(value) and (*array.shape, 1) == shape:
         return array.reshape(shape)
     if array.shape != shape:

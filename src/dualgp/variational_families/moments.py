@@ -5,7 +5,7 @@ from typing import ClassVar, final
 import jax.numpy as jnp
 import numpy as np
 import paramax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._numerics.arrays import AnyArray
 from dualgp._numerics.jit import compiled
@@ -56,9 +56,8 @@ class HoldMoments(AbstractTransport):
         error = slope.vector - mean
         adjoint = _whitening_adjoint(point, slope) + outer(error, mean)
         # B S = I - S, and G S is the transpose of a product that the line above already needs.
-        adjoint += (
-            jnp.eye(mean.shape[-1])[None] - point.covariance - (point.covariance @ slope.matrix).mT
-        )
+        identity = jnp.eye(mean.shape[-1])[None]
+        adjoint += identity - point.covariance - (point.covariance @ slope.matrix).mT
         return InducingAdjoints(_through_whitening(point, adjoint), mean=-point.unwhiten(error))
 
 
@@ -188,9 +187,7 @@ def _whitened_moments(sites: Sites) -> Stored:
 
 
 @compiled
-def _prior_moments(
-    model: JointModel | paramax.AbstractUnwrappable, inducing_inputs: Value
-) -> Stored:
+def _prior_moments(model: PyTree, inducing_inputs: Value) -> Stored:
     hyper = Hyperparameters(*paramax.unwrap((model, inducing_inputs)))
     mean, lower = hyper.mean(hyper.Z), hyper.factorise().factor.lower
     return mean, jnp.broadcast_to(lower, (len(mean), *lower.shape[1:]))
