@@ -126,3 +126,10 @@ def test_an_unpickled_object_can_be_freed():
     reference = weakref.ref(pickle.loads(pickle.dumps(DATA)))
     gc.collect()
     assert reference() is None
+
+
+def test_a_model_that_is_frozen_whole_stays_frozen_in_training():
+    start = eqx.tree_at(lambda q: q.model, build(), replace_fn=paramax.NonTrainable)
+    q, _ = gp.fit_natgrads(model=start, train_data=DATA, num_iters=2, verbose=False)
+    assert eqx.tree_equal(*map(jax.tree.leaves, (q.model, start.model)))
+    assert not eqx.tree_equal(q.inducing_inputs, start.inducing_inputs)

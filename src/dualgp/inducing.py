@@ -13,7 +13,7 @@ import paramax
 from jaxtyping import Float, Int
 
 from dualgp._data.tables import finite_table
-from dualgp._numerics.arrays import Integer, Key, as_columns, as_inputs, require_count
+from dualgp._numerics.arrays import AnyArray, Integer, Key, as_columns, as_inputs, require_count
 from dualgp._numerics.blas import one_blas_thread
 from dualgp.kernels import AbstractKernel
 from dualgp.parameters import ParameterLike, freeze_inside
@@ -206,7 +206,7 @@ def _sample_rows(
     return _from_bytes(counts), np.fromiter(counts.values(), float)
 
 
-def _row_bytes(rows: Matrix) -> list[bytes]:
+def _row_bytes(rows: AnyArray) -> list[bytes]:
     rows = np.ascontiguousarray(rows + 0.0)  # Adding zero turns -0.0 into 0.0.
     return rows.view(f"V{rows[0].nbytes}").ravel().tolist()
 

@@ -75,7 +75,8 @@ class Dataset(Module):
         on_disk = any(isinstance(array, np.memmap) for array in columns.values())
         self.n_total = to_device(total)  # First, since it checks that x64 is on.
         kept = {name: _kept(array, on_disk) for name, array in columns.items()}
-        self.X, self.y, self.weights, self.offset = map(kept.get, given)
+        self.X, self.y = kept["X"], kept["y"]
+        self.weights, self.offset = kept.get("weights"), kept.get("offset")
         self.is_batch = n_total is not None and (is_traced(total) or bool(total != num_rows))
         self.padding, self.input_names = 0, names_of(X)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dualgp._numerics.arrays import ArrayLike
+from dualgp._numerics.arrays import AnyArray, ArrayLike
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Scaling:
         fresh = Scaling.of(np.vstack([self.centre, values]), np.ones(1 + len(values))).spread
         return replace(self, spread=np.where(np.isinf(self.spread), fresh, self.spread))
 
-    def apply(self, values: np.ndarray) -> np.ndarray:
-        scaled = (values - self.centre) / self.spread
+    def apply(self, values: AnyArray) -> np.ndarray:
+        scaled = (np.asarray(values) - self.centre) / self.spread
         if np.isinf(self.limit).all():
             return scaled
         within = np.clip(scaled, -self.limit, self.limit)

@@ -141,7 +141,7 @@ class AbstractLikelihood(Module):
                 f"{self.num_target_columns}. {self._columns_remedy}"
             )
         if not is_traced(y):
-            self.check_values(y)
+            self.check_values(np.asarray(y))
 
     def expected_log_likelihood(
         self, y: ArrayLike, mean: ArrayLike, variance: ArrayLike

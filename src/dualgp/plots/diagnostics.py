@@ -68,7 +68,7 @@ def calibration(
         ax: Where to draw.
     """
     check_model_and_data(q, data, "data")
-    likelihood, y = q.model.likelihood, np.asarray(data.y)
+    likelihood, y = q.likelihood, np.asarray(data.y)
     weights = np.ones(data.n) if data.weights is None else np.asarray(data.weights)
     options = {"trials": y[:, 1]} if isinstance(likelihood, Binomial) else {}
     predictive = q.predict_y(data.X, offset=data.offset, **options)

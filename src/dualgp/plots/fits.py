@@ -51,7 +51,7 @@ def fit(
         >>> data = gp.Dataset([0.2, 0.9, 1.7], [1.0, 0.3, -0.5])
         >>> ax = gp.plots.fit(gp.update(q, data), data)
     """
-    (Z, [(low, high)]), likelihood = _frame(q, data, 1), q.model.likelihood
+    (Z, [(low, high)]), likelihood = _frame(q, data, 1), q.likelihood
     x = np.linspace(low, high, 400) if X is None else np.sort(check_inputs("X", X, 1)[:, 0])
     level = common.probabilities("level", level).item()
     classes = 0 if latent else num_classes(likelihood)
@@ -87,7 +87,7 @@ def fit(
 
 def _curves(q: Family, x: np.ndarray, data: Dataset | None, level: float, latent: bool) -> tuple:
     """The curves `(K, N)`, their band `(lower, upper, meaning)` if any, and the axis label."""
-    likelihood = q.model.likelihood
+    likelihood = q.likelihood
     marginals = Marginals(*q.marginals(x))
     mean, variance = np.asarray(marginals.mean), np.asarray(marginals.variance)
     reach = ndtri((1 + level) / 2) * np.sqrt(variance)
@@ -128,7 +128,7 @@ def surface(
         names: One for each class or output.
         ax: Where to draw.
     """
-    (Z, spans), likelihood = _frame(q, data, 2), q.model.likelihood
+    (Z, spans), likelihood = _frame(q, data, 2), q.likelihood
     classes = num_classes(likelihood)
     grid = np.meshgrid(*(np.linspace(low, high, 120) for low, high in spans))
     values = _expected(q.predict_y(np.column_stack([axis.ravel() for axis in grid])))

@@ -370,6 +370,7 @@ def _start(model: Family, data: PyTree, source: AbstractSource, optim: Optax | N
     """A user's own optimiser starts from the values given."""
     if optim is not None:
         return model
+    model = model.for_data(source.example)
     return in_units_of(model, source.preview if isinstance(source, Stream) else data)
 
 

@@ -194,12 +194,15 @@ class AbstractVariationalFamily(Module):
 
     @final
     def for_data(self: Own, data: Dataset) -> Own:
-        """This model, with the `input_names` of data that it is to learn from if it has none yet.
+        """This model, ready to learn from `data`, whose `input_names` it takes if it has none.
+
+        A part that was frozen whole comes back with its parameters frozen one by one.
 
         Args:
             data: A `Dataset` that has passed `check_data`.
         """
-        return self._replace(input_names=self.input_names or data.input_names)
+        names = self.input_names or data.input_names
+        return self._replace(model=self._open_model(), input_names=names)
 
     @final
     def checked_inducing_inputs(self, value: Value) -> Array | AbstractUnwrappable:
