@@ -103,7 +103,7 @@ def test_every_public_class_is_in_a_committed_file():
         for module in modules
         for name, item in inspect.getmembers(module, inspect.isclass)
         if item.__module__.startswith(module.__name__)
-        if not name.startswith(("Abstract", "Supports"))
+        if not name.startswith(("_", "Abstract", "Supports"))
         if item not in covered and not name.startswith("Hold")  # A transport is not a field.
     }
     assert missing <= {"GramMatrix", "RandomFeatures", "Predictive"}  # Results, not parts.
