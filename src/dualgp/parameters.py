@@ -233,11 +233,22 @@ def learnable(
     return eqx.field(converter=wrap, metadata={"wrap": wrap}, **field_options)
 
 
+def in_float64(tree: Tree) -> Tree:
+    """`tree` with no narrower floats, such as those of a pretrained network."""
+    narrow, rest = eqx.partition(tree, lambda a: eqx.is_inexact_array(a) and a.itemsize < 8)
+    return eqx.combine(jax.tree.map(lambda a: to_device(a.astype(float)), narrow), rest)
+
+
 def rewrap(tree: Tree) -> Tree:
-    """Restore the constraint of each `learnable` field that holds a bare array."""
+    """`tree` as its constructors would have built it, whatever was put into it afterwards.
+
+    Each `learnable` field has its constraint, and a module is frozen by its arrays, in float64.
+    """
 
     def visit(node: PyTree) -> PyTree:
-        if is_wrapper(node) or not isinstance(node, eqx.Module):
+        if isinstance(node, paramax.NonTrainable) and isinstance(node.tree, Module):
+            return node if is_wrapper(node.tree) else freeze_inside(node)
+        if is_wrapper(node) or not is_module(node):
             return node
         for field in dataclasses.fields(node):
             value = getattr(node, field.name)
@@ -249,7 +260,7 @@ def rewrap(tree: Tree) -> Tree:
     def is_module(node: object) -> bool:
         return isinstance(node, eqx.Module)
 
-    return jax.tree.map(visit, tree, is_leaf=is_module)
+    return in_float64(jax.tree.map(visit, tree, is_leaf=is_module))
 
 
 def freeze(tree: Tree, where: Callable[[Tree], PyTree]) -> Tree:

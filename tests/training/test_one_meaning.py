@@ -1,12 +1,14 @@
 """A fit depends on the values that it is given, and never on how they are spelled."""
 
 import functools
+import pickle
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import paramax
 import pytest
 from dense import Dual, Moment, Whitened, gap, step
@@ -249,3 +251,32 @@ def test_a_family_of_ones_own_is_the_one_that_is_trained(fit):
     assert type(q) is MeanField
     assert history[-1] == pytest.approx(-float(elbo(q, DATA)), abs=1e-3)
     assert history[-1] == pytest.approx(best_mean_field_loss(), abs=1e-2)
+
+
+# Ways to say the same thing: each maps the plain call's arguments to others that mean the same.
+SPELLINGS = [
+    lambda o: {"train_data": gp.Dataset(X.tolist(), Y[:, None], n_total=60)},
+    lambda o: {"train_data": gp.Dataset(jnp.asarray(X), pd.Series(Y), weights=np.ones(60, int))},
+    lambda o: {"model": paramax.unwrap(o["model"]), "objective": with_the_prior},
+    lambda o: {"optim": gp.training.unit_free(optax.adam(0.02, b2=0.99))},
+    lambda o: {"beta_floor": -np.inf, "patience": None, "mesh": None},
+    lambda o: {"batch_size": np.int32(25), "num_iters": np.int64(15)},
+    lambda o: {"key": jax.random.PRNGKey(0)},
+    lambda o: {"callback": lambda progress: None, "check_every": 4},
+    lambda o: {"model": pickle.loads(pickle.dumps(o["model"]))},
+]
+
+
+def with_the_prior(q, data):
+    """An unwrapped model has lost its prior."""
+    return -elbo(q, data) - gp.priors.LogNormal(1.0, 0.2).log_prob(lengthscale(q))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_equivalent_calls_agree(seed):
+    options = {"model": moved(Dual)}
+    for index in np.random.default_rng(seed).permutation(len(SPELLINGS))[:5]:
+        options |= SPELLINGS[index](options)
+    found, expected = FITS["fit_natgrads"](**options), default("fit_natgrads")
+    assert gap(found[0][2], expected[0][2]) < ROUNDING
+    np.testing.assert_allclose(found[1], expected[1], rtol=ROUNDING)

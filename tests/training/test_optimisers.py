@@ -71,7 +71,9 @@ class Single(gp.mean_functions.AbstractMeanFunction):
 def test_a_float32_parameter_trains_as_its_float64_copy():
     def run(dtype):
         q = eqx.tree_at(lambda q: q.model.prior.mean_function, model(), Single(jnp.ones((), dtype)))
-        return natgrads(model=q)
+        return natgrads(
+            model=q, objective=lambda q, data: q.prior.mean_function.slope**2 - elbo(q, data)
+        )
 
     assert_same(run(jnp.float32), run(jnp.float64), 1e-12)
 

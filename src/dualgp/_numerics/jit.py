@@ -31,7 +31,8 @@ def _xla_options() -> dict[str, int]:
 
 def tuned(jit: Callable, function: Callable, *spec_of: Callable) -> Callable:
     """`jit(partitioned(function))`, with our options for XLA wherever it is the outermost call."""
-    function = partitioned(function, *spec_of)
+    # A user may forbid broadcasting across ranks in their own code. Ours relies on it.
+    function = jax.numpy_rank_promotion("allow")(partitioned(function, *spec_of))
     nested = jit(function)
     outermost = functools.cache(lambda: jit(function, compiler_options=_xla_options()))
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 from paramax import NonTrainable
 
-from dualgp._numerics.arrays import Integer, require_count, to_device
+from dualgp._numerics.arrays import Integer, require_count
 from dualgp.kernels.base import AbstractKernel, AbstractMatrixKernel, require_kernel
 from dualgp.kernels.features import Draws, draw_signs
-from dualgp.parameters import Learnable, PositiveReal, freeze_inside, learnable
+from dualgp.parameters import Learnable, PositiveReal, freeze_inside, in_float64, learnable
 
 
 class AbstractDotProductKernel(AbstractMatrixKernel):
@@ -79,8 +79,7 @@ def _as_network(network: Callable | NonTrainable) -> Callable:
         raise TypeError(
             f"network must map one row to features, as eqx.nn.MLP does, but got {network!r}."
         )
-    narrow, rest = eqx.partition(network, lambda a: eqx.is_inexact_array(a) and a.itemsize < 8)
-    return eqx.combine(jax.tree.map(lambda a: to_device(a.astype(float)), narrow), rest)
+    return in_float64(network)
 
 
 @final

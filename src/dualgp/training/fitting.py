@@ -33,6 +33,7 @@ from dualgp.objectives.bounds import (
     require_sites,
 )
 from dualgp.objectives.losses import NEGATIVE_ELBO, Loss, Objective, read_loss
+from dualgp.parameters import rewrap
 from dualgp.training.loop import NEEDS_THE_HOST, train
 from dualgp.training.monitor import Callback, Monitor
 from dualgp.training.sources.batches import AbstractSource, Gathered, Resident, all_rows, shuffled
@@ -239,7 +240,7 @@ def fit_lbfgs(
     """
     monitor = Monitor(mesh, check_every, verbose, callback, validation_data, patience, checkpoint)
     check_model_and_data(model, train_data, "train_data")
-    loss = read_loss(objective, model, train_data)
+    loss = read_loss(objective, rewrap(model), train_data)
     solver = solver_for(loss, model)
     return _profile("fit_lbfgs", model, train_data, loss, solver, tolerance, num_iters, monitor)
 
@@ -319,9 +320,8 @@ def _profile(
     tolerance = as_float("tolerance", tolerance).reshape(())
     require("tolerance", tolerance, tolerance >= 0, "non-negative")
     source = _all_rows(data, monitor.devices)
-    coordinates = Coordinates(
-        in_units_of(model.for_data(data), data), moves_q=False, unit_free=True
-    )
+    start = in_units_of(model.for_data(data), data)
+    coordinates = Coordinates(start, moves_q=False, unit_free=True)
     step = LBFGSStep(loss, None, coordinates, solver, tolerance, source.batches.data.n)
     limit = _DEFAULT_ITERATIONS if num_iters is None else require_count("num_iters", num_iters)
     model, history = train(step, source, limit, monitor)

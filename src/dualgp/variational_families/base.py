@@ -262,7 +262,7 @@ class AbstractVariationalFamily(Module):
         return sites if self.holds_any_gaussian else self.with_sites(basis, sites).sites(basis)
 
     @final
-    def stored_nodes(self) -> list[Learnable]:
+    def stored_nodes(self) -> list[PyTree]:
         """The vector and the matrix as they are held, wrappers included."""
         return [getattr(self, name) for name in self.stored_fields]
 

@@ -78,10 +78,11 @@ class AbstractStep(Module, Generic[State]):
         return _model(self.fixed(), state)
 
     def fixed(self, loss: Loss | None = None) -> "AbstractStep":
-        """This step for one shape of batch. Alike steps then share their compiled code."""
+        """This step with one `loss` for one shape of batch, so that alike steps compile once."""
         return self._replace(loss=loss or self.loss, reader=None)
 
     def is_done(self, state: State) -> Array | bool:
+        """Whether further steps from `state` would gain nothing."""
         return False
 
     def warn_if_unfinished(self, state: State) -> None:
@@ -96,13 +97,16 @@ class AbstractStep(Module, Generic[State]):
         """The arrays in `state` that must be finite for the model to be."""
 
     @abc.abstractmethod
-    def initial_state(self) -> State: ...
+    def initial_state(self) -> State:
+        """`init`, before it is compiled."""
 
     @abc.abstractmethod
-    def advance(self, state: State, batch: Dataset) -> tuple[State, StepInfo]: ...
+    def advance(self, state: State, batch: Dataset) -> tuple[State, StepInfo]:
+        """One step from `state` on `batch`, before it is compiled."""
 
     @abc.abstractmethod
-    def model_of(self, state: State) -> AbstractVariationalFamily: ...
+    def model_of(self, state: State) -> AbstractVariationalFamily:
+        """The model at `state`, before it is compiled."""
 
 
 @compiled

@@ -96,8 +96,7 @@ class Coordinates(eqx.Module):
 
 
 def trainable(q: AbstractVariationalFamily, moves_q: bool) -> PyTree:
-    """In float64, whatever the precision in which a user's own part holds its arrays."""
-    return jax.tree.map(lambda array: array.astype(float), eqx.filter(q, _mask(q, moves_q)))
+    return eqx.filter(q, _mask(q, moves_q))
 
 
 def _mask(q: AbstractVariationalFamily, moves_q: bool) -> PyTree:

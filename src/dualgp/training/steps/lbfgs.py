@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from dualgp._data.dataset import Dataset
+from dualgp._data.row_sums import Rows
 from dualgp._inference.solvers import AbstractSolver
 from dualgp._numerics.arrays import AnyArray
 from dualgp._sparse.sites import Sites
@@ -65,7 +66,7 @@ class LBFGSStep(AbstractStep[LBFGSState]):
         return LBFGSState(zero, best, zeros, jnp.ones(()), _LBFGS.init(params), recent, zero)
 
     def advance(self, state: LBFGSState, batch: Dataset) -> tuple[LBFGSState, StepInfo]:
-        count, scale, best = self.loss.rows(batch).weight.sum(), self.loss.scale(batch), state.best
+        count, scale, best = Rows.of(batch).weight.sum(), self.loss.scale(batch), state.best
         is_first, is_polish = state.iteration == 0, state.phase == _POLISHING
         move = jnp.where(is_polish, 0.0, state.step_size) * state.direction
         enough = self.tolerance * scale * count

@@ -77,17 +77,17 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
         beta_floor: ArrayLike | None = None,
     ):
         check_model_and_data(model, train_data, "train_data")
-        model = model.for_data(train_data)
+        model = rewrap(model).for_data(train_data)
         self.loss = natural_loss(objective, model, train_data)
         self.reader = None if objective is None else Reader(objective, train_data)
-        self.optimiser = Optimiser(optim, rewrap(model), moves_q=False)
+        self.optimiser = Optimiser(optim, model, moves_q=False)
         # A constant is the default with no decay, so that the two share compiled code.
         self.decay = np.float64(1 / 400 if natgrad_lr is None else 0)
         rate = 0.1 if natgrad_lr is None else natgrad_lr
         self.natgrad_lr = Program(rate, np.int64(0)) if callable(rate) else as_rate(rate)
         self.beta_floor = as_floor(beta_floor, model, self.loss)
 
-    def rate_at(self, iteration: Array, batch: Dataset) -> Array:
+    def _rate_at(self, iteration: Array, batch: Dataset) -> Array:
         if isinstance(self.natgrad_lr, Program):
             return jnp.asarray(self.natgrad_lr(iteration), jnp.float64)
         # Sites remember about 2 / rate batches, so the rate falls until that is all of the data.
@@ -107,7 +107,7 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
     ) -> tuple[NaturalGradientState, StepInfo]:
         coordinates, scale = self.optimiser.coordinates, self.loss.scale(batch)
         ascent = Ascent(self.loss, coordinates.start, self._basis(state), batch)
-        rate = self.rate_at(state.iteration, batch)
+        rate = self._rate_at(state.iteration, batch)
         update = update_sites(ascent, state.sites, rate, self.beta_floor)
         loss, gradient = coordinates.loss(state.params, ascent, update.bound, update.gradient)
         # While the sites lag far behind the data the gradient is huge and says little. At full
