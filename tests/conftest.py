@@ -5,6 +5,8 @@ import jaxtyping
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+# Nearly all of the time here goes on compiling. The manual's code is run with the optimisations on.
+jax.config.update("jax_disable_most_optimizations", True)
 jaxtyping.install_import_hook("dualgp", "beartype.beartype")
 
 

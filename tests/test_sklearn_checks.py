@@ -9,12 +9,10 @@ from dualgp.estimators import GPClassifier, GPRegressor
 
 
 @pytest.fixture(autouse=True)
-def _quick_compiles_and_no_type_checks():
-    """The checks fit tiny tables of many shapes, and pass the wrong types on purpose."""
-    jax.config.update("jax_disable_most_optimizations", True)
+def _no_type_checks():
+    """The checks pass the wrong types on purpose."""
     jaxtyping.config.update("jaxtyping_disable", True)
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
     jaxtyping.config.update("jaxtyping_disable", False)
 
 

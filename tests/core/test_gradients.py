@@ -104,7 +104,7 @@ def test_the_tight_bound_in_chunks_and_panels():
     x, (y, offset, weights) = 3 * rng.normal(size=(1701, 2)), rng.random((3, 1701))
     q = Dual(model, 3 * rng.normal(size=(400, 2)))
     data = gp.Dataset(x, y, weights=weights, offset=offset, n_total=2000)
-    assert q.hyperparameters().chunk < data.n
+    assert q.sparse_model().chunk < data.n
     q, info, gradient = training_gradient(q, data, lambda q, data: -tight_elbo(q, data))
     value, expected = dense_gradient(q, data, tight=True)
     # Rounding, times Kzz's condition number of at most M / jitter, in sums of size n_total.

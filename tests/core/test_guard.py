@@ -17,7 +17,7 @@ def site(shift, precision):
 
 def at_the_prior(q, bound):
     posterior = site(0.0, 0.0).posterior()
-    return q.hyperparameters().factorise(), Trial(site(0.0, 0.0), posterior, bound(posterior))
+    return q.sparse_model().factorise(), Trial(site(0.0, 0.0), posterior, bound(posterior))
 
 
 @pytest.mark.parametrize("share", [0.99, 1.01])

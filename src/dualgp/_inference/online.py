@@ -127,12 +127,12 @@ def _check_converged(remaining: Array) -> None:
 
 @compiled
 def _update(q: Family, data: Dataset, inducing_inputs: PyTree) -> tuple[PyTree, Array]:
-    basis = q.hyperparameters().factorise()
+    basis = q.sparse_model().factorise()
     sites = q.sites(basis)
     if inducing_inputs is not None:
         q = eqx.tree_at(lambda q: q.inducing_inputs, q, inducing_inputs)
-        old, basis = basis, q.hyperparameters().factorise()
-        sites = HoldSites().carry(sites, old, basis, _matches(basis.hyper.Z, old.hyper.Z))
+        old, basis = basis, q.sparse_model().factorise()
+        sites = HoldSites().carry(sites, old, basis, _matches(basis.sparse.Z, old.sparse.Z))
     if q.likelihood.is_gaussian:
         sites, remaining = sites + elbo_sites(Design(basis, Rows.of(data)))[1], jnp.zeros(())
     else:

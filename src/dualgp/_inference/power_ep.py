@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from dualgp._data.row_sums import Rows
 from dualgp._inference.solvers import AbstractSolver, Solution, gap, relaxed_rate
 from dualgp._numerics.arrays import AnyArray
-from dualgp._sparse.basis import Design, Hyperparameters, Projection
+from dualgp._sparse.basis import Design, Projection, SparseModel
 from dualgp._sparse.one_pass import one_pass
 from dualgp._sparse.posterior import Moments, Posterior
 from dualgp._sparse.sites import RowSites, Sites
@@ -120,7 +120,7 @@ class EPSolver(AbstractSolver):
 
     power: AnyArray
 
-    def cold_start(self, num_rows: int, hyper: Hyperparameters) -> tuple:
+    def cold_start(self, num_rows: int, sparse: SparseModel) -> tuple:
         return RowSites.flat(num_rows, 1), jnp.array(False)
 
     def solve(self, ascent: Ascent, start: tuple, tolerance: Array, max_steps: Array) -> Solution:
@@ -135,7 +135,7 @@ class EPSolver(AbstractSolver):
             return *search.current, is_restricted | retry, remaining, retry
 
         row_sites, is_restricted = start
-        start = row_sites, Sites.flat(design.basis.hyper), is_restricted, jnp.zeros(()), True
+        start = row_sites, Sites.flat(design.basis.sparse), is_restricted, jnp.zeros(()), True
         row_sites, sites, is_restricted, remaining, _ = lax.while_loop(
             lambda o: o[-1], attempt, start
         )

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from dualgp._numerics.linalg import matmul, vecmat
-from dualgp._sparse.basis import Basis, Hyperparameters
+from dualgp._sparse.basis import Basis, SparseModel
 from dualgp._sparse.one_pass import Pass
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import RowSites, Sites
@@ -33,7 +33,7 @@ class Solution(eqx.Module):
 
 class AbstractSolver(eqx.Module):
     @abc.abstractmethod
-    def cold_start(self, num_rows: int, hyper: Hyperparameters) -> PyTree: ...
+    def cold_start(self, num_rows: int, sparse: SparseModel) -> PyTree: ...
 
     @abc.abstractmethod
     def solve(self, ascent: Ascent, start: PyTree, tolerance: Array, max_steps: Array) -> Solution:
@@ -43,7 +43,7 @@ class AbstractSolver(eqx.Module):
 class ConjugateSolver(AbstractSolver):
     """Gaussian noise: the sites have a closed form."""
 
-    def cold_start(self, num_rows: int, hyper: Hyperparameters) -> None:
+    def cold_start(self, num_rows: int, sparse: SparseModel) -> None:
         return None
 
     def solve(self, ascent: Ascent, start: None, tolerance: Array, max_steps: Array) -> Solution:
@@ -57,9 +57,11 @@ class NaturalSolver(AbstractSolver):
 
     has_row_sites: bool = eqx.field(static=True)
 
-    def cold_start(self, num_rows: int, hyper: Hyperparameters) -> RowSites | Sites:
+    def cold_start(self, num_rows: int, sparse: SparseModel) -> RowSites | Sites:
         return (
-            RowSites.flat(num_rows, hyper.num_latents) if self.has_row_sites else Sites.flat(hyper)
+            RowSites.flat(num_rows, sparse.num_latents)
+            if self.has_row_sites
+            else Sites.flat(sparse)
         )
 
     def solve(self, ascent: Ascent, start: PyTree, tolerance: Array, max_steps: Array) -> Solution:

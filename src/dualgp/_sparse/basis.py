@@ -12,20 +12,28 @@ from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.row_sums import Rows, chunk_size, sum_rows
 from dualgp._numerics.linalg import Cholesky, cholesky, lower_matmul
-from dualgp.gps import JointModel
+from dualgp.gps import JointModel, Prior
+from dualgp.likelihoods import AbstractLikelihood
 
 
-class Hyperparameters(eqx.Module):
+class SparseModel(eqx.Module):
     """Everything in an unwrapped family that is not `q(u)`."""
 
     model: JointModel
     Z: Float[Array, "M D"]
 
+    @property
+    def prior(self) -> Prior:
+        return self.model.prior
+
+    @property
+    def likelihood(self) -> AbstractLikelihood:
+        return self.model.likelihood
+
     def prior_at(self, rows: Rows) -> tuple[Array, Array, Array]:
         """`Kzx`, and the prior's mean and variance at each row."""
-        prior = self.model.prior
         mean = self.mean(rows.X) if rows.offset is None else self.mean(rows.X) + rows.offset.T
-        return prior.cross(self.Z, rows.X), mean, prior.variance(rows.X)
+        return self.prior.cross(self.Z, rows.X), mean, self.prior.variance(rows.X)
 
     def mean(self, X: Float[Array, "N D"]) -> Float[Array, "L N"]:
         return jnp.broadcast_to(self.model.prior.mean(X), (self.num_latents, len(X)))
@@ -57,14 +65,14 @@ class Projection(eqx.Module):
 
 
 class Basis(eqx.Module):
-    """The model and `Z` in `hyper`, with the `factor` of `Kzz`: the coordinates of `v`."""
+    """The model and `Z` in `sparse`, with the `factor` of `Kzz`: the coordinates of `v`."""
 
-    hyper: Hyperparameters
+    sparse: SparseModel
     factor: Cholesky
 
     def project(self, rows: Rows) -> Projection:
         """The prior at `rows`, and their covariance with `v`."""
-        cross, mean, variance = self.hyper.prior_at(rows)
+        cross, mean, variance = self.sparse.prior_at(rows)
         factor = self.factor
         whitened = factor.solve(cross) if self.is_delicate else lower_matmul(factor.inverse, cross)
         return Projection(cross, whitened, mean, variance)
@@ -72,7 +80,7 @@ class Basis(eqx.Module):
     @property
     def is_delicate(self) -> bool:
         """Whether a product with `L⁻¹`, which errs by `ε / √jitter`, could rival the jitter."""
-        return self.hyper.model.prior.jitter < 1e-9
+        return self.sparse.prior.jitter < 1e-9
 
 
 class Design:
@@ -82,8 +90,8 @@ class Design:
     """
 
     def __init__(self, basis: Basis, rows: Rows):
-        self.basis, self.rows, self.likelihood = basis, rows, basis.hyper.model.likelihood
-        fits = len(rows.weight) <= basis.hyper.chunk
+        self.basis, self.rows, self.likelihood = basis, rows, basis.sparse.likelihood
+        fits = len(rows.weight) <= basis.sparse.chunk
         self._projection = basis.project(rows) if fits else None
 
     def sum(self, visit: Callable[[Rows, Projection], tuple], state: PyTree = None) -> tuple:
@@ -91,5 +99,5 @@ class Design:
         return sum_rows(
             lambda rows: visit(rows, self._projection or self.basis.project(rows)),
             self.rows.with_state(state),
-            self.basis.hyper.chunk,
+            self.basis.sparse.chunk,
         )

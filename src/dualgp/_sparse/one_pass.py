@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PyTree
 from dualgp._data.row_sums import Rows
 from dualgp._numerics.arrays import AnyArray
 from dualgp._numerics.linalg import matmul, outer, sum_to, symmetric_matmul, upper_matmul
-from dualgp._sparse.basis import Design, Hyperparameters, Projection
+from dualgp._sparse.basis import Design, Projection, SparseModel
 from dualgp._sparse.posterior import Moments, non_negative
 from dualgp._sparse.sites import RowSites, Sites
 from dualgp._sparse.terms import AbstractRowTerm
@@ -37,7 +37,7 @@ class RowSums(eqx.Module):
 
 
 class Pass(eqx.Module):
-    """The bound, the sites that a natural step moves towards, and the gradient in `hyper`."""
+    """The bound, the sites that a natural step moves towards, and the hyperparameters' gradient."""
 
     bound: Float[Array, ""]
     target: Sites
@@ -68,7 +68,7 @@ def one_pass(
     adjoints = transport.adjoints(point, unfloored)
     if sums.residual_adjoint is not None:
         adjoints = eqx.tree_at(lambda a: a.gram, adjoints, adjoints.gram + sums.residual_adjoint)
-    gradient = _inducing_gradient(point.basis.hyper, adjoints)
+    gradient = _inducing_gradient(point.basis.sparse, adjoints)
     return Pass(
         bound=sums.value - point.posterior.kl(),
         target=slope.recentred(point.posterior.mean),
@@ -86,7 +86,7 @@ def _sum_chunk(
     rows: Rows,
     projection: Projection,
 ) -> tuple[RowSums, RowSites]:
-    hyper, count = point.basis.hyper, len(projection.cross)
+    sparse, count = point.basis.sparse, len(projection.cross)
     # One product gives both the marginal variances and their derivative in Kzx.
     explained = matmul(point.gain, projection.whitened)
     variance = projection.variance - jnp.sum(explained * projection.cross, axis=-2)
@@ -96,7 +96,7 @@ def _sum_chunk(
     if point.basis.is_delicate:
         moments = point.posterior.marginals(projection)
     values, pull_terms = eqx.filter_vjp(
-        lambda hyper, moments: term(hyper.model.likelihood, rows, moments), hyper, moments
+        lambda sparse, moments: term(sparse.likelihood, rows, moments), sparse, moments
     )
     likelihood_gradient, slope = pull_terms(rows.weight)
     alpha, beta = slope.mean, -2 * slope.variance
@@ -110,14 +110,14 @@ def _sum_chunk(
         cross_adjoint -= 2 * weighted
         variance_adjoint += slope.residual
         residual_adjoint = symmetric_matmul(weighted, interpolation)
-    _, pull_prior = eqx.filter_vjp(lambda hyper: hyper.prior_at(rows), hyper)
+    _, pull_prior = eqx.filter_vjp(lambda sparse: sparse.prior_at(rows), sparse)
     (prior_gradient,) = pull_prior((cross_adjoint, alpha, variance_adjoint))
 
     weight, lift, tied_lift = rows.weight[None], jnp.zeros_like(beta), None
-    unit = hyper.model.prior.typical_variance(hyper.Z)
+    unit = sparse.prior.typical_variance(sparse.Z)
     if beta_floor is not None:
         # A missing Gaussian output has no curvature, and must stay without effect.
-        is_counted = (weight > 0) & ((beta != 0) | (not hyper.model.likelihood.is_gaussian))
+        is_counted = (weight > 0) & ((beta != 0) | (not sparse.likelihood.is_gaussian))
         lift = jnp.where(is_counted, jnp.maximum(weight * beta_floor / unit - beta, 0.0), 0.0)
     matters = lift * unit > _NEGLIGIBLE_LIFT * weight
     tied = Sites.tie(projection, alpha, beta + lift)
@@ -139,13 +139,13 @@ def _sum_chunk(
     return sums, RowSites.matching(moments.mean, alpha / weight, beta / weight)
 
 
-def _inducing_gradient(hyper: Hyperparameters, adjoints: InducingAdjoints) -> Hyperparameters:
-    def linearised(moving: Hyperparameters) -> Float[Array, ""]:
+def _inducing_gradient(sparse: SparseModel, adjoints: InducingAdjoints) -> SparseModel:
+    def linearised(moving: SparseModel) -> Float[Array, ""]:
         total = jnp.sum(adjoints.gram * moving.model.prior.jittered_gram(moving.Z))
         if adjoints.mean is not None:
             total += jnp.sum(adjoints.mean * moving.mean(moving.Z))
         if adjoints.moved is not None:
-            total += jnp.sum(adjoints.moved * hyper.model.prior.cross(moving.Z, hyper.Z))
+            total += jnp.sum(adjoints.moved * sparse.prior.cross(moving.Z, sparse.Z))
         return total
 
-    return eqx.filter_grad(linearised)(hyper)
+    return eqx.filter_grad(linearised)(sparse)

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from dualgp._data.row_sums import Rows
 from dualgp._numerics.linalg import cholesky, invert_lower, matmul, matvec, symmetric_matmul, vecmat
-from dualgp._sparse.basis import Design, Hyperparameters, Projection
+from dualgp._sparse.basis import Design, Projection, SparseModel
 from dualgp._sparse.posterior import Posterior
 
 
@@ -18,9 +18,9 @@ class Sites(eqx.Module):
     matrix: Float[Array, "L M M"]
 
     @staticmethod
-    def flat(hyper: Hyperparameters) -> "Sites":
-        """The factor that changes nothing, in the shape that `hyper` calls for."""
-        shape = (hyper.num_latents, len(hyper.Z))
+    def flat(sparse: SparseModel) -> "Sites":
+        """The factor that changes nothing, in the shape that `sparse` calls for."""
+        shape = (sparse.num_latents, len(sparse.Z))
         return Sites(jnp.zeros(shape), jnp.zeros((*shape, shape[-1])))
 
     @staticmethod

@@ -22,7 +22,7 @@ _MOST_AVERAGED = 65_536  # About how many rows the sites remember once their rat
 
 def train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Callable) -> tuple:
     """`report(progress, history)` is called now and then, and stops training by returning True."""
-    likelihood, padded = q.model.likelihood, data.padded(_shared_size(data.n))
+    likelihood, padded = q.likelihood, data.padded(_shared_size(data.n))
     bound = tight_elbo if likelihood.is_gaussian else elbo
     options: dict = {"train_data": padded, "objective": lambda q, d: -bound(q, d), "verbose": False}
     batch_size, history = max(512, 2 * q.num_inducing), np.zeros(0)

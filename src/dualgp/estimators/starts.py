@@ -113,7 +113,7 @@ def _filled_up(Z: np.ndarray, num_inducing: int) -> np.ndarray:
 
 def absorb(q: Family, data: Dataset, num_inducing: int) -> Family:
     """`update`, moving the inducing inputs if the new rows lie where they explain too little."""
-    kernel, Z = q.model.prior.kernels[0], np.asarray(paramax.unwrap(q.inducing_inputs))
+    kernel, Z = q.prior.kernels[0], np.asarray(paramax.unwrap(q.inducing_inputs))
     X = np.asarray(data.X)[spread_over(data.n, 256)]  # Always this many, to compile once.
     if len(Z) >= num_inducing and not _has_drifted(kernel, Z, X):
         return update(q, data)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import AnyArray
 from dualgp._numerics.linalg import matvec, outer, symmetrise
-from dualgp._sparse.basis import Basis, Design, Hyperparameters
+from dualgp._sparse.basis import Basis, Design, SparseModel
 from dualgp._sparse.one_pass import Pass, one_pass
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
@@ -50,11 +50,11 @@ class Ascent:
 
         assert sites is not None
 
-        def moving(arguments: tuple[Hyperparameters, Sites]) -> Float[Array, ""]:
+        def moving(arguments: tuple[SparseModel, Sites]) -> Float[Array, ""]:
             moved = arguments[0].factorise()
             return self._value_in(moved, transport.carry(arguments[1], self.basis, moved))
 
-        value, (gradient, slope) = eqx.filter_value_and_grad(moving)((self.basis.hyper, sites))
+        value, (gradient, slope) = eqx.filter_value_and_grad(moving)((self.basis.sparse, sites))
         # Multiply by the inverse Fisher information, which in these coordinates is the precision.
         precision = sites.matrix + jnp.eye(sites.vector.shape[-1])[None]
         curvature = symmetrise(slope.matrix + outer(slope.vector, posterior.mean))
@@ -66,6 +66,6 @@ class Ascent:
 
     def _value_in(self, basis: Basis, sites: Sites) -> Float[Array, ""]:
         q = paramax.unwrap(self.family)._replace(
-            model=basis.hyper.model, inducing_inputs=basis.hyper.Z
+            model=basis.sparse.model, inducing_inputs=basis.sparse.Z
         )
         return -self.loss(q.with_sites(basis, sites), self.data) / self.loss.scale(self.data)

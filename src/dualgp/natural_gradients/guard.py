@@ -44,7 +44,7 @@ def is_gentle(basis: Basis, start: Trial, target: Sites, rate: Float[Array, ""])
     The step is gentle if that move still gains with the curvature inflated by `exp(move)`, as
     much as a log or logit link can add over that distance.
     """
-    if not basis.hyper.model.likelihood.log_concave:
+    if not basis.sparse.likelihood.log_concave:
         return jnp.array(False)
     slope = (target - start.sites).slope_at(start.posterior.mean)
     shift = matvec(start.posterior.covariance, slope) * rate / (1 - rate)
@@ -60,9 +60,9 @@ def _largest_move(basis: Basis, shift: Float[Array, "L M"]) -> Float[Array, " L"
 
 
 def _trust_radius(basis: Basis) -> Array | float:
-    hyper = basis.hyper
-    prior_stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
-    return hyper.model.likelihood.trust_radius(jnp.broadcast_to(prior_stddev, hyper.num_latents))
+    sparse = basis.sparse
+    prior_stddev = jnp.sqrt(sparse.prior.typical_variance(sparse.Z))[:, 0]
+    return sparse.likelihood.trust_radius(jnp.broadcast_to(prior_stddev, sparse.num_latents))
 
 
 def guarded_step(

@@ -167,7 +167,7 @@ def as_floor(
 def _step(
     q: AbstractVariationalFamily, data: Dataset, loss: Loss, rate: Array, floor: Array | None
 ) -> tuple[AbstractVariationalFamily, StepInfo]:
-    basis, scale = q.hyperparameters().factorise(), loss.scale(data)
+    basis, scale = q.sparse_model().factorise(), loss.scale(data)
     update = update_sites(Ascent(loss, q, basis, data), q.sites(basis), rate, floor)
     value = loss.penalty(q, data) - scale * update.bound
     info = StepInfo(value, update.rate, update.rate < rate, update.num_floored, 1 / scale)

@@ -131,13 +131,13 @@ def _evaluate(
 def _computed(
     q: AbstractVariationalFamily, data: Dataset, term: AbstractRowTerm, with_kl: bool
 ) -> Array:
-    design = Design(q.hyperparameters().factorise(), Rows.of(data))
+    design = Design(q.sparse_model().factorise(), Rows.of(data))
     return (term.bound if with_kl else term.total)(design, q.posterior(design.basis))
 
 
 @compiled
 def _collapsed(q: AbstractVariationalFamily, data: Dataset) -> Array:
-    return Collapsed().bound(Design(q.hyperparameters().factorise(), Rows.of(data)), None)
+    return Collapsed().bound(Design(q.sparse_model().factorise(), Rows.of(data)), None)
 
 
 def _require_gaussian(bound: str, q: AbstractVariationalFamily, data: Dataset) -> None:

@@ -73,7 +73,7 @@ class Loss(eqx.Module):
     def __call__(self, q: AbstractVariationalFamily, data: Dataset) -> Array:
         if self.term is None:
             return self.rest_at(q, data)
-        design = Design(q.hyperparameters().factorise(), self.rows(data))
+        design = Design(q.sparse_model().factorise(), self.rows(data))
         bound = self.term.bound(design, q.posterior(design.basis))
         return self.rest_at(q, data) - self.scale(data) * bound
 
@@ -180,8 +180,8 @@ def _measure_scale(loss: Loss, q: AbstractVariationalFamily, data: Dataset) -> A
 
 def _probe(function: Callable, q: AbstractVariationalFamily, levels: list) -> Array:
     """`function(q)` with each of some `(shift, precision)` as the site of every whitened value."""
-    basis = q.hyperparameters().factorise()
-    flat = Sites.flat(basis.hyper)
+    basis = q.sparse_model().factorise()
+    flat = Sites.flat(basis.sparse)
 
     def at(level: Array) -> Array:
         matrix = flat.matrix + level[1] * jnp.eye(flat.vector.shape[1])[None]

@@ -177,7 +177,7 @@ def _frame(q: Family, data: Dataset | None, num_columns: int) -> tuple:
     require_family(q)
     if data is not None:
         q.check_data(data)
-    Z = np.asarray(q.hyperparameters().Z)
+    Z = np.asarray(q.sparse_model().Z)
     if Z.shape[1] != num_columns:
         raise ValueError(
             f"q has {Z.shape[1]} input column(s), but this plot needs {num_columns}. plots.fit "

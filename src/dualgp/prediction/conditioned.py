@@ -26,7 +26,7 @@ from dualgp._numerics.frames import Names
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.linalg import vecmat
 from dualgp._numerics.modules import Module
-from dualgp._sparse.basis import Basis, Hyperparameters
+from dualgp._sparse.basis import Basis, SparseModel
 from dualgp._sparse.posterior import Posterior, non_negative
 from dualgp.distributions import Marginals
 from dualgp.likelihoods.predictive import Predictive
@@ -82,7 +82,7 @@ class ConditionedPosterior(Module):
         Args:
             X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
         """
-        X = as_inputs("X", in_order("X", X, self.input_names), self.basis.hyper.Z.shape[1])
+        X = as_inputs("X", in_order("X", X, self.input_names), self.basis.sparse.Z.shape[1])
         return LatentGaussian(*self.marginals(X), self.basis, self.posterior, X)
 
     def predict_y(
@@ -96,7 +96,7 @@ class ConditionedPosterior(Module):
             **options: For the likelihood, such as the binomial's `trials`.
         """
         mean, variance = self.marginals(X)
-        model = self.basis.hyper.model
+        model = self.basis.sparse.model
         if offset is not None:
             offset = as_float("offset", offset)
             require_finite("offset", offset)
@@ -131,7 +131,7 @@ class Diagonalised(eqx.Module):
     Folding `Kzz⁻¹` into one matrix would also do that, but would square the condition number.
     """
 
-    hyper: Hyperparameters
+    sparse: SparseModel
     whitener: Float[Array, "L M M"]
     mean: Float[Array, "L M"]
     shrinkage: Float[Array, "L M"]
@@ -142,7 +142,7 @@ def _diagonalise(conditioned: ConditionedPosterior) -> Diagonalised:
     basis, posterior = conditioned.basis, conditioned.posterior
     variances, axes = jax.lax.map(jnp.linalg.eigh, posterior.covariance)
     whitener = axes.mT @ basis.factor.inverse
-    return Diagonalised(basis.hyper, whitener, vecmat(posterior.mean, axes), 1 - variances)
+    return Diagonalised(basis.sparse, whitener, vecmat(posterior.mean, axes), 1 - variances)
 
 
 def _direct_marginals(conditioned: ConditionedPosterior, X: Float[Array, "N D"]) -> tuple:
@@ -152,7 +152,7 @@ def _direct_marginals(conditioned: ConditionedPosterior, X: Float[Array, "N D"])
 
 
 def _diagonal_marginals(diagonalised: Diagonalised, X: Float[Array, "N D"]) -> tuple:
-    cross, mean, variance = diagonalised.hyper.prior_at(Rows.at(X))
+    cross, mean, variance = diagonalised.sparse.prior_at(Rows.at(X))
     whitened = diagonalised.whitener @ cross
     explained = jnp.sum(diagonalised.shrinkage[..., None] * whitened**2, axis=-2)
     mean += vecmat(diagonalised.mean, whitened)
@@ -167,13 +167,13 @@ def _for_users(mean: Array, variance: Array, prior_variance: Array) -> tuple[Arr
 
 
 def _row_map(conditioned: ConditionedPosterior, diagonalise: bool) -> Callable:
-    hyper = conditioned.basis.hyper
+    sparse = conditioned.basis.sparse
     # A trace would diagonalise in every call, and repeated eigenvalues have no derivative.
     if diagonalise and not is_tracing():
-        row_map = RowMap(_diagonal_marginals, _diagonalise(conditioned), hyper.chunk)
+        row_map = RowMap(_diagonal_marginals, _diagonalise(conditioned), sparse.chunk)
     else:
-        row_map = RowMap(_direct_marginals, conditioned, hyper.chunk)
-    return functools.partial(row_map.at, hyper.Z.shape[1], conditioned.input_names)
+        row_map = RowMap(_direct_marginals, conditioned, sparse.chunk)
+    return functools.partial(row_map.at, sparse.Z.shape[1], conditioned.input_names)
 
 
 _fastest_map = once_per_object(functools.partial(_row_map, diagonalise=True))
@@ -181,5 +181,5 @@ _fastest_map = once_per_object(functools.partial(_row_map, diagonalise=True))
 
 def _marginals_once(conditioned: ConditionedPosterior, X: ArrayLike) -> tuple[Array, Array]:
     X = as_table("X", in_order("X", X, conditioned.input_names))
-    is_bulk = len(X) > _BULK_ROWS_PER_INDUCING * len(conditioned.basis.hyper.Z)
+    is_bulk = len(X) > _BULK_ROWS_PER_INDUCING * len(conditioned.basis.sparse.Z)
     return _row_map(conditioned, diagonalise=is_bulk)(X)

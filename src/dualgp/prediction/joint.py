@@ -75,13 +75,13 @@ class LatentGaussian(Module):
         Args:
             values: With the shape of `mean`.
         """
-        values = as_inputs("values", values, self.basis.hyper.num_latents)
+        values = as_inputs("values", values, self.basis.sparse.num_latents)
         if len(values) != len(self.X):
             raise ValueError(f"X has {len(self.X)} rows but values has {len(values)}.")
         return self._jointly(_log_prob, values)
 
     def _jointly(self, function: Callable, *args: object) -> Array:
-        limit = int(_LARGEST_JOINT / math.sqrt(self.basis.hyper.num_latents))
+        limit = int(_LARGEST_JOINT / math.sqrt(self.basis.sparse.num_latents))
         if len(self.X) > limit:
             raise ValueError(
                 f"A joint covariance over {len(self.X)} rows is past the limit of {limit}. "
@@ -94,13 +94,13 @@ def _covariance(latent: LatentGaussian) -> Float[Array, "L N N"]:
     basis, posterior = latent.basis, latent.posterior
     projection = basis.project(Rows.at(latent.X))
     whitened, spread = projection.whitened, posterior.spread(projection)
-    prior = basis.hyper.model.prior.gram(latent.X)
+    prior = basis.sparse.prior.gram(latent.X)
     return symmetrise(prior - whitened.mT @ whitened + spread.mT @ spread)
 
 
 def _factor(latent: LatentGaussian) -> Cholesky:
     # Nearby rows make the covariance singular, to within the rounding of the prior's variance.
-    nugget = 1e-10 * latent.basis.hyper.model.prior.typical_variance(latent.X)
+    nugget = 1e-10 * latent.basis.sparse.prior.typical_variance(latent.X)
     return cholesky(_covariance(latent) + nugget[..., None] * jnp.eye(len(latent.X))[None])
 
 

@@ -78,7 +78,7 @@ def sample_functions(
 def _draw(
     basis: Basis, posterior: Posterior, key: Key, num_samples: int, num_features: int
 ) -> FunctionSamples:
-    prior, Z = basis.hyper.model.prior, basis.hyper.Z
+    prior, Z = basis.sparse.prior, basis.sparse.Z
     noise_key, *keys = jax.random.split(key, 1 + len(prior.kernels))
     features = tuple(
         kernel.sample_features(own_key, num_features, Z.shape[1])
@@ -89,20 +89,20 @@ def _draw(
     ]
     at_inducing = jnp.concatenate([jnp.stack([each(Z) for each in features]), jitter], axis=-1)
     width = at_inducing.shape[-1]
-    normal = jax.random.normal(noise_key, (basis.hyper.num_latents, num_samples, width + len(Z)))
+    normal = jax.random.normal(noise_key, (basis.sparse.num_latents, num_samples, width + len(Z)))
     weights, noise = jnp.split(normal, [width], axis=-1)
     values = posterior.mean[:, None] + noise @ posterior.root
     return FunctionSamples(basis, features, basis.factor.inverse @ at_inducing, weights, values)
 
 
 def _evaluate(samples: FunctionSamples, X: Float[Array, "N D"]) -> Float[Array, "S N *L"]:
-    hyper, projection = samples.basis.hyper, samples.basis.project(Rows.at(X))
+    sparse, projection = samples.basis.sparse, samples.basis.project(Rows.at(X))
     features = jnp.stack([each(X) for each in samples.features])
-    features = jnp.pad(features, ((0, 0), (0, 0), (0, len(hyper.Z))))
+    features = jnp.pad(features, ((0, 0), (0, 0), (0, len(sparse.Z))))
     # The barrier keeps the transpose out of the product, which would then take a slower route.
     by_row = jax.lax.optimization_barrier(projection.whitened.mT)
     unexplained = features - matmul(by_row, samples.inducing_features)
-    floor = _ROUNDING * (projection.variance + hyper.model.prior.typical_variance(hyper.Z))
+    floor = _ROUNDING * (projection.variance + sparse.prior.typical_variance(sparse.Z))
     ratio = (non_negative(projection.residual) + floor) / (jnp.sum(unexplained**2, -1) + floor)
     residual = jnp.sqrt(ratio)[:, None] * matmul_transposed(samples.feature_weights, unexplained)
     explained = projection.mean[:, None] + samples.inducing_values @ projection.whitened
@@ -115,7 +115,7 @@ def _evaluator(samples: FunctionSamples) -> Callable:
     per_row = len(samples.features) * width + num_latents * num_samples
     chunk = bucket_size(chunk_size(1, per_row))
     row_map = RowMap(_evaluate, samples, chunk, axis=1)
-    return functools.partial(row_map.at, samples.basis.hyper.Z.shape[1], samples.input_names)
+    return functools.partial(row_map.at, samples.basis.sparse.Z.shape[1], samples.input_names)
 
 
 def latents_last(values: Float[Array, "L ..."]) -> Float[Array, "..."]:

@@ -25,7 +25,7 @@ from dualgp._numerics.frames import Names, names_of, require_names
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.linalg import symmetrise, vecmat
 from dualgp._numerics.modules import Module
-from dualgp._sparse.basis import Basis, Hyperparameters
+from dualgp._sparse.basis import Basis, SparseModel
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
 from dualgp._sparse.terms import Tap
@@ -241,9 +241,9 @@ class AbstractVariationalFamily(Module):
         return paramax.unwrap(self.inducing_inputs).shape[1]
 
     @final
-    def hyperparameters(self) -> Hyperparameters:
+    def sparse_model(self) -> SparseModel:
         """The model and the inducing inputs, unwrapped."""
-        return Hyperparameters(*paramax.unwrap((self.model, self.inducing_inputs)))
+        return SparseModel(*paramax.unwrap((self.model, self.inducing_inputs)))
 
     @final
     def split(self: Own) -> tuple[Own, Own]:
@@ -256,7 +256,7 @@ class AbstractVariationalFamily(Module):
         """The sites of the `q(u)` that this family would store in place of some others.
 
         Args:
-            basis: `self.hyperparameters().factorise()`.
+            basis: `self.sparse_model().factorise()`.
             sites: Whitened in that basis.
         """
         return sites if self.holds_any_gaussian else self.with_sites(basis, sites).sites(basis)
@@ -277,7 +277,7 @@ class AbstractVariationalFamily(Module):
         """This family holding the `q(u)` of some sites.
 
         Args:
-            basis: `self.hyperparameters().factorise()`.
+            basis: `self.sparse_model().factorise()`.
             sites: Whitened in that basis.
         """
         return self.with_stored(*self.store(basis, sites))
@@ -300,7 +300,7 @@ class AbstractVariationalFamily(Module):
         """`q(v)`, where `u = μ(Z) + chol(Kzz) v`.
 
         Args:
-            basis: `self.hyperparameters().factorise()`.
+            basis: `self.sparse_model().factorise()`.
         """
 
     def sites(self, basis: Basis) -> Sites:
@@ -337,15 +337,15 @@ Family = TypeVar("Family", bound=AbstractVariationalFamily)
 
 @compiled
 def _condition(q: AbstractVariationalFamily) -> ConditionedPosterior:
-    basis = q.hyperparameters().factorise()
+    basis = q.sparse_model().factorise()
     return ConditionedPosterior(basis, q.posterior(basis), input_names=q.input_names)
 
 
 @compiled
 def _moments(conditioned: ConditionedPosterior) -> tuple[Array, AnyArray]:
-    hyper, lower = conditioned.basis.hyper, conditioned.basis.factor.lower
+    sparse, lower = conditioned.basis.sparse, conditioned.basis.factor.lower
     root = conditioned.posterior.root @ lower.mT
-    mean = hyper.mean(hyper.Z) + vecmat(conditioned.posterior.mean, lower.mT)
+    mean = sparse.mean(sparse.Z) + vecmat(conditioned.posterior.mean, lower.mT)
     return mean.T, _for_users(symmetrise(root.mT @ root))
 
 

@@ -37,9 +37,9 @@ class HoldSites(AbstractTransport):
         def paired(matrices: Array) -> Array:
             return matrices if pairs is None else matmul(matrices, pairs[None].astype(float))
 
-        prior, Z = new.hyper.model.prior, new.hyper.Z
+        prior, Z = new.sparse.prior, new.sparse.Z
         # As a correction to Kzz = L L', an input that stays put keeps its jitter and white noise.
-        moved = prior.cross(Z, old.hyper.Z) - paired(prior.cross(Z, Z))
+        moved = prior.cross(Z, old.sparse.Z) - paired(prior.cross(Z, Z))
         whitened = paired(new.factor.upper) + lower_matmul(new.factor.inverse, moved)
         return sites.transformed(matmul(whitened, old.factor.inverse_upper))
 

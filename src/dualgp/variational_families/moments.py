@@ -19,7 +19,7 @@ from dualgp._numerics.linalg import (
     upper_matmul,
     vecmat,
 )
-from dualgp._sparse.basis import Basis, Hyperparameters
+from dualgp._sparse.basis import Basis, SparseModel
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
 from dualgp._sparse.transport import AbstractTransport, InducingAdjoints, Linearisation
@@ -44,9 +44,9 @@ class HoldMoments(AbstractTransport):
     """`q(u)` stays what it was, so the prior's share of it changes basis too."""
 
     def carry(self, sites: Sites, old: Basis, new: Basis) -> Sites:
-        identity = jnp.eye(len(new.hyper.Z))[None]
+        identity = jnp.eye(len(new.sparse.Z))[None]
         change = upper_matmul(new.factor.upper, old.factor.inverse_upper)
-        shift = old.hyper.mean(old.hyper.Z) - new.hyper.mean(new.hyper.Z)
+        shift = old.sparse.mean(old.sparse.Z) - new.sparse.mean(new.sparse.Z)
         whole = Sites(sites.vector, sites.matrix + identity).transformed(change)
         whole = whole.recentred(vecmat(shift, new.factor.inverse_upper))
         return Sites(whole.vector, whole.matrix - identity)
@@ -164,7 +164,7 @@ class VariationalGaussian(AbstractMomentFamily):
 
     def posterior(self, basis: Basis) -> Posterior:
         mean, root = self.stored()
-        centred = mean - basis.hyper.mean(basis.hyper.Z)
+        centred = mean - basis.sparse.mean(basis.sparse.Z)
         solve = basis.factor.solve
         return Posterior(solve(centred[..., None])[..., 0], solve(root), is_upper=False)
 
@@ -175,7 +175,7 @@ class VariationalGaussian(AbstractMomentFamily):
     def unwhitened(basis: Basis, mean: Array, root: Array) -> Stored:
         """The moments of `u`, from the `mean` and covariance `root` of `v` in `basis`."""
         lower = basis.factor.lower
-        return basis.hyper.mean(basis.hyper.Z) + matvec(lower, mean), lower @ root
+        return basis.sparse.mean(basis.sparse.Z) + matvec(lower, mean), lower @ root
 
     def stored_prior(self) -> tuple[AnyArray, AnyArray]:
         return _prior_moments(self.model, self.inducing_inputs)
@@ -188,6 +188,6 @@ def _whitened_moments(sites: Sites) -> Stored:
 
 @compiled
 def _prior_moments(model: PyTree, inducing_inputs: Value) -> Stored:
-    hyper = Hyperparameters(*paramax.unwrap((model, inducing_inputs)))
-    mean, lower = hyper.mean(hyper.Z), hyper.factorise().factor.lower
+    sparse = SparseModel(*paramax.unwrap((model, inducing_inputs)))
+    mean, lower = sparse.mean(sparse.Z), sparse.factorise().factor.lower
     return mean, jnp.broadcast_to(lower, (len(mean), *lower.shape[1:]))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from dualgp._numerics.jit import compiled
-from dualgp._sparse.basis import Hyperparameters
+from dualgp._sparse.basis import SparseModel
 from dualgp.inducing import grid_spacing
 from dualgp.mean_functions import Constant, Linear
 from dualgp.natural_gradients.ascent import Ascent
@@ -49,7 +49,7 @@ class Coordinates(eqx.Module):
 
     def of(self, q: AbstractVariationalFamily) -> PyTree:
         if self.whitens:
-            posterior = q.posterior(q.hyperparameters().factorise())
+            posterior = q.posterior(q.sparse_model().factorise())
             q = q.with_stored(posterior.mean, posterior.factor)
         raw = trainable(q, self.moves_q)
         if self.units is None:
@@ -61,7 +61,7 @@ class Coordinates(eqx.Module):
         q = self.filled(params)
         if not self.whitens:
             return q
-        basis = q.hyperparameters().factorise()
+        basis = q.sparse_model().factorise()
         return q.with_stored(*VariationalGaussian.unwhitened(basis, *q.stored()))
 
     def held(self, params: PyTree) -> AbstractVariationalFamily:
@@ -71,8 +71,8 @@ class Coordinates(eqx.Module):
         vars(held).update(vars(q))
         return held
 
-    def hyperparameters(self, params: PyTree) -> Hyperparameters:
-        return self.filled(params).hyperparameters()
+    def sparse_model(self, params: PyTree) -> SparseModel:
+        return self.filled(params).sparse_model()
 
     def loss(self, params: PyTree, ascent: Ascent, bound: Array, gradient: PyTree) -> tuple:
         """The loss over its scale, less the log priors, and the gradient of that in `params`.
@@ -80,9 +80,9 @@ class Coordinates(eqx.Module):
         `bound` is the value of `ascent`, and `gradient` is its gradient in the hyperparameters.
         """
 
-        def others(params: PyTree) -> tuple[Hyperparameters, Array]:
+        def others(params: PyTree) -> tuple[SparseModel, Array]:
             q, loss, data = self.filled(params), ascent.loss, ascent.data
-            return q.hyperparameters(), log_prior(q) - loss.penalty(q, data) / loss.scale(data)
+            return q.sparse_model(), log_prior(q) - loss.penalty(q, data) / loss.scale(data)
 
         (_, extra), pullback = eqx.filter_vjp(others, params)
         (total,) = pullback((gradient, jnp.ones(())))
@@ -119,13 +119,13 @@ def _map_positive(function: Callable, params: PyTree) -> PyTree:
 
 @compiled
 def _units(q: AbstractVariationalFamily, mask: PyTree) -> PyTree:
-    hyper = q.hyperparameters()
-    num_columns = hyper.Z.shape[1]
-    spread = jnp.std(hyper.Z, axis=0)
-    spread = jnp.where(spread > 1e-14 * jnp.abs(hyper.Z).max(0), spread, 1.0)
+    sparse = q.sparse_model()
+    num_columns = sparse.Z.shape[1]
+    spread = jnp.std(sparse.Z, axis=0)
+    spread = jnp.where(spread > 1e-14 * jnp.abs(sparse.Z).max(0), spread, 1.0)
     # Between the spacing, which suits fine adjustments, and the spread, which a poor start needs.
-    stride = spread * min(1.0, grid_spacing(*hyper.Z.shape)) ** 0.5
-    stddev = jnp.sqrt(hyper.model.prior.typical_variance(hyper.Z))[:, 0]
+    stride = spread * min(1.0, grid_spacing(*sparse.Z.shape)) ** 0.5
+    stddev = jnp.sqrt(sparse.prior.typical_variance(sparse.Z))[:, 0]
 
     def fill(tree: PyTree, unit: Array) -> PyTree:
         """Only a `Real` is stored in the data's units. Other parameters are logarithms or such."""
@@ -138,7 +138,7 @@ def _units(q: AbstractVariationalFamily, mask: PyTree) -> PyTree:
     def mean_units(mean: PyTree, unit: Array) -> PyTree:
         if not isinstance(mean, Linear):
             return fill(mean, unit if isinstance(mean, Constant) else jnp.ones(()))
-        size = jnp.sqrt(spread**2 + hyper.Z.mean(0) ** 2)
+        size = jnp.sqrt(spread**2 + sparse.Z.mean(0) ** 2)
         shape = next((leaf.shape for leaf in jax.tree.leaves(mean.weights)), (num_columns,))
         per_column = (unit / size).reshape((*shape[:1], *(1,) * len(shape[1:])))
         return eqx.tree_at(lambda m: m.weights, fill(mean, unit), fill(mean.weights, per_column))

@@ -87,7 +87,7 @@ class GradientStep(AbstractStep[GradientState]):
 
     def _in_one_pass(self, params: PyTree, batch: Dataset) -> tuple[Array, PyTree]:
         coordinates = self.optimiser.coordinates
-        q, basis = coordinates.held(params), coordinates.hyperparameters(params).factorise()
+        q, basis = coordinates.held(params), coordinates.sparse_model(params).factorise()
         ascent = Ascent(self.loss, q, basis, batch)
         result = ascent.at(None, q.posterior(basis), q.transport)
 
@@ -104,5 +104,5 @@ class GradientStep(AbstractStep[GradientState]):
         if self.collapsed_on is None:
             return q
         # The collapsed bound never looks at q(u), so the one that it stands for is put in here.
-        ascent = Ascent(self.loss, q, q.hyperparameters().factorise(), self.collapsed_on)
+        ascent = Ascent(self.loss, q, q.sparse_model().factorise(), self.collapsed_on)
         return q.with_sites(ascent.basis, elbo_sites(ascent.design)[1])

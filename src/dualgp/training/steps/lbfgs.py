@@ -58,10 +58,10 @@ class LBFGSStep(AbstractStep[LBFGSState]):
 
     def initial_state(self) -> LBFGSState:
         params = _flatten(self.coordinates.initial())
-        hyper = self.coordinates.start.hyperparameters()
+        sparse = self.coordinates.start.sparse_model()
         zeros, infinite = jnp.zeros_like(params), jnp.array(jnp.inf)
-        warm_start = self.solver.cold_start(self.num_rows, hyper)
-        best = Point(params, infinite, zeros, Sites.flat(hyper), warm_start, infinite)
+        warm_start = self.solver.cold_start(self.num_rows, sparse)
+        best = Point(params, infinite, zeros, Sites.flat(sparse), warm_start, infinite)
         zero, recent = jnp.zeros((), int), jnp.full(_WINDOW, jnp.inf)
         return LBFGSState(zero, best, zeros, jnp.ones(()), _LBFGS.init(params), recent, zero)
 
@@ -112,7 +112,7 @@ class LBFGSStep(AbstractStep[LBFGSState]):
 
     def model_of(self, state: LBFGSState) -> AbstractVariationalFamily:
         q = self.coordinates.model(self._unravel(state.best.params))
-        return q.with_sites(q.hyperparameters().factorise(), state.best.sites)
+        return q.with_sites(q.sparse_model().factorise(), state.best.sites)
 
     def _unravel(self, params: Array) -> PyTree:
         return ravel_pytree(self.coordinates.initial())[1](params)
@@ -121,7 +121,7 @@ class LBFGSStep(AbstractStep[LBFGSState]):
         self, params: Array, warm_start: PyTree, batch: Dataset, accuracy: Array, max_steps: Array
     ) -> Point:
         tree = self._unravel(params)
-        basis = self.coordinates.hyperparameters(tree).factorise()
+        basis = self.coordinates.sparse_model(tree).factorise()
         ascent = Ascent(self.loss, self.start(), basis, batch)
         solution = self.solver.solve(ascent, warm_start, accuracy, max_steps)
         loss, gradient = self.coordinates.loss(tree, ascent, solution.bound, solution.gradient)

@@ -97,7 +97,7 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
     def initial_state(self) -> NaturalGradientState:
         coordinates = self.optimiser.coordinates
         params = coordinates.initial()
-        basis = coordinates.hyperparameters(params).factorise()
+        basis = coordinates.sparse_model(params).factorise()
         sites = coordinates.start.sites(basis)
         optimiser = self.optimiser.init(params)
         return NaturalGradientState(jnp.zeros((), int), params, optimiser, basis.factor, sites)
@@ -136,8 +136,8 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
         return state.params, state.sites
 
     def _basis(self, state: NaturalGradientState) -> Basis:
-        return Basis(self.optimiser.coordinates.hyperparameters(state.params), state.factor)
+        return Basis(self.optimiser.coordinates.sparse_model(state.params), state.factor)
 
     def _carry(self, sites: Sites, basis: Basis, params: PyTree) -> tuple[Basis, Sites]:
-        moved = self.optimiser.coordinates.hyperparameters(params).factorise()
+        moved = self.optimiser.coordinates.sparse_model(params).factorise()
         return moved, self.start().transport.carry(sites, basis, moved)
