@@ -9,7 +9,7 @@ demo: $(STAMP)
 	.venv/bin/python examples/quickstart.py
 
 test: $(STAMP)
-	.venv/bin/python -m pytest -q -n 2 --dist loadfile
+	.venv/bin/python -m pytest -q -n 2 --dist loadfile -m "not slow"
 
 setup: $(STAMP)
 

@@ -5,8 +5,6 @@ import jaxtyping
 import pytest
 
 jax.config.update("jax_enable_x64", True)
-# Nearly all of the time here goes on compiling. The manual's code is run with the optimisations on.
-jax.config.update("jax_disable_most_optimizations", True)
 jaxtyping.install_import_hook("dualgp", "beartype.beartype")
 
 
@@ -20,6 +18,13 @@ def in_chunks_of(monkeypatch):
 
     yield shrink
     assert asked, "The chunk size was never read: give this test shapes that no other has."
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Most tests spend their time compiling. Those marked `optimised` spend it running."""
+    is_optimised = request.node.get_closest_marker("optimised") is not None
+    jax.config.update("jax_disable_most_optimizations", not is_optimised)
 
 
 @pytest.fixture(autouse=True)

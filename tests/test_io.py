@@ -120,6 +120,9 @@ def test_a_new_process_needs_only_the_path_and_x64(saved, path):
     gp.save(path, q)
     script = """
 import sys, jax, dualgp as gp
+
+pytestmark = pytest.mark.optimised
+
 assert not {"matplotlib", "sklearn", "dualgp.reference"} & set(sys.modules)
 assert callable(gp.reference.ep_logit)
 try:

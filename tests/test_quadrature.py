@@ -20,7 +20,8 @@ def quartic(mean, variance, location, width):
 @seeded
 @given(st.floats(-5, 5), st.floats(0, 100), st.floats(-100, 100), st.floats(0.1, 100))
 def test_a_misplaced_bend_does_no_harm(mean, variance, location, width):
-    exact = mean**4 + 6 * mean**2 * variance + 3 * variance**2
+    used = max(variance, 1e-13 * width**2)  # The rule's floor, which keeps its derivatives finite.
+    exact = mean**4 + 6 * mean**2 * used + 3 * used**2
     assert quartic(mean, variance, location, width) == pytest.approx(exact, rel=1e-6, abs=1e-12)
 
 

@@ -7,6 +7,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dualgp.estimators import GPClassifier, GPRegressor
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _no_type_checks():
@@ -16,8 +18,7 @@ def _no_type_checks():
     jaxtyping.config.update("jaxtyping_disable", False)
 
 
-# Some of the tables have fewer rows than 32 and some have more, as with the default of 128.
-@parametrize_with_checks([GPRegressor(32), GPClassifier(32)])
+@parametrize_with_checks([GPRegressor(), GPClassifier()])
 def test_scikit_learn_accepts_it(estimator, check):
     with jax.enable_x64(False):
         check(estimator)

@@ -76,7 +76,7 @@ def test_other_wrappers_and_broken_values():
 def test_users_text_stays_text():
     @dataclasses.dataclass(frozen=True)
     class Odd:
-        log_prob = None
+        log_prob = abs
 
         def __repr__(self):
             return "<b>a & b</b>\n\x1b[2J"

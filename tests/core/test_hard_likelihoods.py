@@ -11,6 +11,8 @@ import dualgp as gp
 from dualgp.mean_functions import Constant
 from dualgp.objectives import elbo
 
+pytestmark = pytest.mark.optimised
+
 
 def converge(q, data, rate, num_iters=400, **options):
     return gp.fit_natgrads(

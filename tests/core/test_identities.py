@@ -15,6 +15,8 @@ from sine_problem import GRID, LENGTHSCALE, X, Y, Z, assert_marginals, build, rb
 import dualgp as gp
 from dualgp.objectives import collapsed_elbo, dual_elbo, elbo, tight_elbo
 
+pytestmark = pytest.mark.optimised
+
 SHIFT = 0.4
 DATA = gp.Dataset(X, Y + SHIFT)
 FEW = slice(None, None, 10)

@@ -10,6 +10,8 @@ from sine_problem import build, rbf
 import dualgp as gp
 from dualgp import likelihoods as lk
 
+pytestmark = pytest.mark.optimised
+
 N = 2000
 X = np.random.default_rng(0).uniform(-3, 3, 2 * N)
 F, G = np.sin(2 * X), np.cos(X)

@@ -1,3 +1,5 @@
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,7 +154,7 @@ def test_the_latent_is_read_once_and_samples_take_any_shape():
             reads.append(name)
             return {"mean": MEAN, "variance": VARIANCE}[name]
 
-    predictive = lk.Gaussian()(Joint())
+    predictive = inspect.unwrap(lk.Gaussian.__call__)(lk.Gaussian(), Joint())  # Without beartype.
     assert predictive.sample(jax.random.key(0)).shape == (5,)
     assert predictive.sample(jax.random.PRNGKey(0), (2, 3)).shape == (2, 3, 5)
     assert reads == ["mean", "variance"]

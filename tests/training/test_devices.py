@@ -12,6 +12,8 @@ import pytest
 
 import dualgp as gp
 
+pytestmark = pytest.mark.slow
+
 WORKER = Path(__file__).with_name("device_worker.py")
 NUM_INDUCING = 6
 

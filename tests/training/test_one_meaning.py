@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import dualgp as gp
-from dualgp._sparse.posterior import Posterior
 from dualgp.objectives import collapsed_elbo, elbo, row_sum, tight_elbo
 from dualgp.objectives.losses import read_loss
+from dualgp.variational_families import AbstractMomentFamily, HoldWhitened, Posterior
 
 RNG = np.random.default_rng(0)
 X, Z = RNG.uniform(-3, 3, 60), np.linspace(-3, 3, 6)
@@ -210,8 +210,8 @@ def test_an_explicit_floor_applies_to_gaussian_noise_too():
     assert gap(floored.moments()[1], precise.moments()[1]) < ROUNDING
 
 
-class MeanField(gp.variational_families.moments.AbstractMomentFamily):
-    transport = Whitened.transport
+class MeanField(AbstractMomentFamily):
+    transport = HoldWhitened()
 
     def posterior(self, basis):
         mean, root = self.stored()

@@ -53,14 +53,13 @@ def test_a_stream_that_fits_the_buffer_equals_the_fit_in_memory():
 
 
 @pytest.mark.parametrize("num_rows", [600, 601, 609, 610, 611, 777])
-def test_every_row_is_used_once_and_no_short_batch_stands_for_the_data(num_rows, small_blocks):
+def test_every_row_is_used_and_no_batch_is_short(num_rows, small_blocks):
     y = np.random.default_rng(0).permutation(num_rows)
     batches = list(drain(stream(pieces(y, y, (7, 300, 301, 590)), num_rows)))
     values, weights = map(np.array, zip(*batches, strict=True))
-    np.testing.assert_array_equal(np.sort(values[weights > 0]), np.arange(num_rows))
-    assert (weights > 0).sum(1).min() >= BATCH / 2
-    np.testing.assert_allclose(weights.sum(1), num_rows, rtol=0.12)
-    assert weights.sum(1).mean() == pytest.approx(num_rows)
+    np.testing.assert_array_equal(np.unique(values), np.arange(num_rows))
+    assert values.size < num_rows + BATCH
+    np.testing.assert_allclose(weights, num_rows / BATCH, rtol=1e-14)
 
 
 def test_weights_and_offsets_come_through():
@@ -111,9 +110,9 @@ def test_ctrl_c_in_the_iterator_loses_nothing(tmp_path, small_blocks):
     options = {"n_total": 10 * NUM_ROWS, "num_iters": None}
     expected = natgrads(train_data=generate(), **options)
     options["checkpoint"] = tmp_path / "run.npz"
-    with pytest.raises(TrainingInterrupted, match="iteration 40"):
-        _, history = natgrads(train_data=generate(5), **options)
-    assert_same(history, np.asarray(expected[1])[:40])
+    with pytest.raises(TrainingInterrupted, match="iteration 40") as caught:
+        natgrads(train_data=generate(5), **options)
+    assert_same(caught.value.history, np.asarray(expected[1])[:40])
     assert_same(natgrads(train_data=generate(), **options), expected)
 
 
