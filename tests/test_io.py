@@ -21,6 +21,8 @@ from data.write_saved_models import build, predictions
 import dualgp as gp
 from dualgp.io.archive import read_archive, write_archive
 
+pytestmark = pytest.mark.optimised  # As the process that it is compared with is.
+
 DATA = Path(__file__).parent / "data"
 KIND = "dualgp model"
 
@@ -120,9 +122,6 @@ def test_a_new_process_needs_only_the_path_and_x64(saved, path):
     gp.save(path, q)
     script = """
 import sys, jax, dualgp as gp
-
-pytestmark = pytest.mark.optimised
-
 assert not {"matplotlib", "sklearn", "dualgp.reference"} & set(sys.modules)
 assert callable(gp.reference.ep_logit)
 try:
