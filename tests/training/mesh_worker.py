@@ -5,6 +5,7 @@ import re
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import AxisType
 
 import dualgp as gp
@@ -27,16 +28,19 @@ def own_step(step, state, x, y):
     return info.loss, step.model(state).predict_y(x).mean
 
 
+def by_hand(q, data):
+    return q.prior_kl() - q.likelihood.expected_log_likelihood(data.y, *q.marginals(data.X)).sum()
+
+
 def results(x, y, **mesh):
     data = gp.Dataset(x, y)
-    q, history = gp.fit_natgrads(model=start, train_data=data, **options)
+    own = {"optim": optax.adam(0.01), "objective": by_hand}  # These are traced under the mesh.
+    q, history = gp.fit_natgrads(model=start, train_data=data, **options, **own)
     step = gp.training.NaturalGradientStep(start, data)
     arguments = step, step.init(), x, y
     program = own_step.lower(*arguments).compile()
     per_row = data.X, q.marginals(x)[0], program(*arguments)[1]
-    on_mesh = (
-        gp.fit_natgrads(model=start, train_data=data, **options, **mesh)[1] if mesh else history
-    )
+    on_mesh = gp.fit_natgrads(model=start, train_data=data, **options, **mesh)[1]
     return per_row, (history, on_mesh, gp.objectives.elbo(q, data)), program.as_text()
 
 

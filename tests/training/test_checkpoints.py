@@ -35,6 +35,11 @@ def deep(activation):
     return {"model": model(kernel=gp.kernels.Deep(gp.kernels.RBF(), network))}
 
 
+def fold(number):
+    mask = np.arange(10) % 2 == number
+    return {"objective": lambda q, data: jnp.where(mask, data.y[:, 0], 0).sum() - elbo(q, data)}
+
+
 def late_drop(iteration):
     return {"optim": optax.sgd(optax.piecewise_constant_schedule(1e-4, {iteration: 0.1}))}
 
@@ -46,8 +51,9 @@ def late_drop(iteration):
         (deep(jax.nn.tanh), deep(jax.nn.relu)),
         ({"optim": optax.sgd(1e-4)}, {"optim": optax.sign_sgd(1e-4)}),
         (late_drop(10), late_drop(11)),
+        (fold(0), fold(1)),
     ],
-    ids=["loss", "network", "optimiser", "schedule"],
+    ids=["loss", "network", "optimiser", "schedule", "mask"],
 )
 def test_a_run_that_computes_something_else_is_refused(tmp_path, first, second):
     options = {"checkpoint": tmp_path / "run", "num_iters": 0}
@@ -106,7 +112,8 @@ def test_a_checkpoint_of_the_first_release_resumes(tmp_path, name):
 
 def test_the_first_releases_file_of_another_run_is_refused(tmp_path):
     path = shutil.copy(FORMAT_1 / "natgrads.npz", tmp_path)
-    for changes in ({"natgrad_lr": 0.2}, {"key": jax.random.key(5)}, {"optim": optax.adam(0.02)}):
+    others = {"natgrad_lr": 0.2}, {"key": jax.random.key(5)}, {"validation_data": None}
+    for changes in (*others, tempered(50.0)):
         with pytest.raises(ValueError, match="from a run with another"):
             run("natgrads", checkpoint=path, **changes)
     with pytest.raises(ValueError, match="holds no model, so resume"):

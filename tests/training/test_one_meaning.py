@@ -280,3 +280,29 @@ def test_equivalent_calls_agree(seed):
     found, expected = FITS["fit_natgrads"](**options), default("fit_natgrads")
     assert gap(found[0][2], expected[0][2]) < ROUNDING
     np.testing.assert_allclose(found[1], expected[1], rtol=ROUNDING)
+
+
+def test_the_collapsed_bound_of_other_rows_has_its_scale_too():
+    loss = read_loss(lambda q, _: -collapsed_elbo(q, DATA) / 8, start(), DATA)
+    assert loss.ignores_sites and loss.scale(DATA) == 1 / 8
+    with pytest.raises(ValueError, match="minus sign"):
+        read_loss(lambda q, _: collapsed_elbo(q, DATA), start(), DATA)
+
+
+def test_a_closure_in_a_derivative_rule_is_current():
+    def gradient(slope):
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(lambda x: (x, None), lambda _, adjoint: (slope * adjoint,))
+        loss = read_loss(lambda q, d: identity(lengthscale(q)) - elbo(q, d), start(), DATA)
+        return penalty_gradient(paramax.unwrap(start()), loss).prior.kernel.lengthscale
+
+    penalty_gradient = eqx.filter_jit(eqx.filter_grad(lambda q, loss: loss.penalty(q, DATA)))
+    assert (gradient(2.0), gradient(5.0)) == (2, 5)
+
+
+def test_a_fit_maps_over_the_scale_of_its_loss():
+    def run(scale):
+        return FITS["fit_natgrads"](lambda q, data: -scale * elbo(q, data))[1] / scale
+
+    found = jax.vmap(run)(jnp.array([1.0, 1e-3]))
+    np.testing.assert_allclose(found, np.tile(default("fit_natgrads")[1], (2, 1)), rtol=ROUNDING)

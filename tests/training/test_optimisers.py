@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import paramax
 import pytest
 from dense import gap
@@ -59,6 +60,14 @@ def test_a_model_of_labels_partitions_the_parameters():
     frozen = gp.freeze(model(), lambda q: q.inducing_inputs)
     found, expected = natgrads(optim=optim), natgrads(model=frozen, optim=optax.adam(0.05))
     assert_same(found, expected, 1e-9)
+
+
+def test_a_mask_shaped_like_the_model_suits_a_frame_too():
+    optim = optax.adamw(0.01, mask=jax.tree.map(lambda _: True, model()))
+    X, y = arrays()
+    named = natgrads(optim=optim, train_data=gp.Dataset(pd.DataFrame(X, columns=["t"]), y))
+    assert named[0].input_names == ("t",)
+    assert_same(named, natgrads(optim=optim), 1e-12)
 
 
 class Single(gp.mean_functions.AbstractMeanFunction):

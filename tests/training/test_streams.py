@@ -9,7 +9,7 @@ from fitting_helpers import BATCH, NUM_ROWS, arrays, assert_same, model, natgrad
 import dualgp as gp
 from dualgp.training import StreamWarning, TrainingInterrupted
 from dualgp.training.sources import streams
-from dualgp.training.sources.devices import OneDevice
+from dualgp.training.sources.devices import Devices
 from dualgp.training.sources.shuffling import seed_of
 
 pytestmark = pytest.mark.filterwarnings("error::dualgp.training.StreamWarning")
@@ -21,7 +21,7 @@ def pieces(X, y, cuts=(1, 40, 40, 47, 101)):
 
 def stream(items, n_total, batch_size=BATCH):
     options = {"n_total": n_total, "batch_size": batch_size, "num_iters": None}
-    return streams.Stream(items, model(), seed=seed_of(None), devices=OneDevice(), **options)
+    return streams.Stream(items, model(), seed=seed_of(None), devices=Devices(), **options)
 
 
 def drain(source):

@@ -74,6 +74,12 @@ def to_device(array: AnyArray | np.generic | float) -> Array:
     return array if isinstance(array, jax.Array) else jax.device_put(np.array(array, order="C"))
 
 
+def without_key_type(leaf: PyTree) -> PyTree:
+    """The bits of a random key. Anything else is returned as it is."""
+    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(leaf) if is_key else leaf
+
+
 def require(
     name: str, values: ArrayLike, valid: AnyArray | np.bool_ | bool, expected: str, remedy: str = ""
 ) -> None:

@@ -19,6 +19,9 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var
 from jaxtyping import PyTree
 
+from dualgp._numerics.arrays import is_traced, without_key_type
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 _described: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
@@ -33,17 +36,22 @@ class _Code:
 
 
 class Program(eqx.Module):
-    """`function`, traced on arguments shaped like `examples`, less the work that it discards."""
+    """`function`, traced on arguments shaped like `examples`, less the work that it discards.
+
+    One that will be `differentiated` returns a scalar.
+    """
 
     code: _Code = eqx.field(static=True)
     constants: list
     numbers: list
 
-    def __init__(self, function: Callable, *examples: PyTree):
+    def __init__(self, function: Callable, *examples: PyTree, differentiated: bool = False):
         # A fresh lambda, because JAX would otherwise answer from its cache of earlier traces.
         arrays, others = eqx.partition(examples, _is_array)
         trace = jax.make_jaxpr(lambda *a: function(*eqx.combine(a, others)), return_shape=True)
-        with jax.disable_jit(False):
+        # With no mesh, so that the trace is the same wherever the arrays lie.
+        arrays = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arrays)
+        with jax.disable_jit(False), jax.sharding.use_abstract_mesh(_NO_MESH):
             closed, outputs = trace(*arrays)
         traced, numbers, inputs, eqns, live = closed.jaxpr, [], [], [], set()
 
@@ -62,9 +70,16 @@ class Program(eqx.Module):
         reads = tuple(tuple(next(is_read) for _ in jax.tree.leaves(part)) for part in arrays)
         inputs += [var for var in traced.invars if var in live]
         jaxpr = traced.replace(eqns=eqns[::-1], invars=inputs, outvars=results)
-        self.code = _Code(jaxpr, outputs, jax.tree.structure(outputs), reads, *_describe(jaxpr))
-        with jax.ensure_compile_time_eval():
-            self.constants, self.numbers = jax.device_put((list(closed.consts), numbers))
+        digest, callbacks = _describe(jaxpr)
+        # A derivative rule is traced only when it is used, and it too can have a closure.
+        if differentiated and any(eqn.primitive.name.startswith("custom_") for eqn in eqns):
+            slope = jax.grad(
+                lambda a: jax.core.eval_jaxpr(traced, closed.consts, *a)[0], allow_int=True
+            )
+            digest += _describe(jax.make_jaxpr(slope)(jax.tree.leaves(arrays)))[0]
+        self.code = _Code(jaxpr, outputs, jax.tree.structure(outputs), reads, digest, callbacks)
+        self.constants = [c if isinstance(c, jax.Array) else np.asarray(c) for c in closed.consts]
+        self.numbers = numbers
 
     def __call__(self, *args: PyTree) -> PyTree:
         """An argument that the program does not read may be anything."""
@@ -93,10 +108,8 @@ def _describe(jaxpr: Any) -> tuple[str, tuple]:
     def text(part: Any) -> object:
         if isinstance(part, Var):
             return positions.setdefault(part, len(positions)), part.aval
-        if isinstance(part, Literal) or eqx.is_array(part):
-            value = getattr(part, "val", part)
-            is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
-            return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
+        if isinstance(part, Literal) or (eqx.is_array(part) and not is_traced(part)):
+            return np.asarray(without_key_type(getattr(part, "val", part))).tobytes()
         if hasattr(part, "eqns"):
             digest, inner = _describe(part)
             callbacks.extend(inner)

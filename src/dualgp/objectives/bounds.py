@@ -70,7 +70,7 @@ def collapsed_elbo(q: AbstractVariationalFamily, data: Dataset) -> Float[Array, 
     require_full_data("collapsed_elbo", data)
     if isinstance(tap := q.stored_nodes()[0], Tap):
         return tap.answer(q, data, Collapsed())
-    return _collapsed(q.split()[1], data)
+    return _computed(q.split()[1], data, Collapsed(), True)
 
 
 def row_sum(
@@ -116,7 +116,11 @@ def _trace(term: Callable[..., Array], likelihood: AbstractLikelihood, data: Dat
 
     sizes = data.y.shape[1], likelihood.num_latents, likelihood.num_latents
     row = (jax.ShapeDtypeStruct((size,), float) for size in sizes)
-    return OwnTerm(Program(at_row, eqx.filter_eval_shape(paramax.unwrap, likelihood), *row))
+    return OwnTerm(
+        Program(
+            at_row, eqx.filter_eval_shape(paramax.unwrap, likelihood), *row, differentiated=True
+        )
+    )
 
 
 def _evaluate(
@@ -132,12 +136,9 @@ def _computed(
     q: AbstractVariationalFamily, data: Dataset, term: AbstractRowTerm, with_kl: bool
 ) -> Array:
     design = Design(q.sparse_model().factorise(), Rows.of(data))
+    if isinstance(term, Collapsed):
+        return term.bound(design, None)
     return (term.bound if with_kl else term.total)(design, q.posterior(design.basis))
-
-
-@compiled
-def _collapsed(q: AbstractVariationalFamily, data: Dataset) -> Array:
-    return Collapsed().bound(Design(q.sparse_model().factorise(), Rows.of(data)), None)
 
 
 def _require_gaussian(bound: str, q: AbstractVariationalFamily, data: Dataset) -> None:

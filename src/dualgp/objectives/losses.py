@@ -6,6 +6,7 @@ the KL is also trained in one pass, whatever else it adds; any other is differen
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -15,11 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.dataset import Dataset
 from dualgp._data.row_sums import Rows
-from dualgp._numerics.arrays import is_traced
+from dualgp._numerics.arrays import AnyArray, as_float, is_traced
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.programs import Program
 from dualgp._sparse.basis import Design
@@ -31,6 +33,7 @@ from dualgp.variational_families.base import AbstractVariationalFamily
 Objective: TypeAlias = Callable[..., Array]
 
 _ZEROS = np.zeros(()), np.zeros(())
+_slopes: dict[object, Program] = {}  # By a loss's code: slower to differentiate than to trace.
 _LOG2_STEP = 66  # A power of two scales the stored numbers with no new rounding.
 
 
@@ -38,18 +41,24 @@ class Loss(eqx.Module):
     """`scale * (KL - row_weight * Σ term) + rest`, or `rest` alone if there is no `term`.
 
     Attributes:
-        weights: `(scale, row_weight)`, or a program that gives them for a batch.
+        weights: `(scale, row_weight)`, or what gives a batch's slopes in the row sum and the KL.
         rest: A program of `(row sum, KL)`, `q`, its stored nodes and the data; or a constant.
         ignores_sites: Whether the loss is the same for every `q(u)`, as `collapsed_elbo` is.
     """
 
     term: AbstractRowTerm | None
-    weights: tuple | Program
+    weights: tuple | Partial
     rest: Program | np.float64
     ignores_sites: bool = eqx.field(static=True, default=False)
 
     def weights_on(self, data: Dataset) -> tuple:
-        return _weights(self.weights, data) if isinstance(self.weights, Program) else self.weights
+        if not isinstance(self.weights, Partial):
+            return self.weights
+        with jax.ensure_compile_time_eval():  # So that constants are known under a user's jit too.
+            by_rows, by_kl = self.weights(data)
+        if is_traced((by_rows, by_kl)):
+            return by_kl, -by_rows / by_kl
+        return np.float64(by_kl), -np.float64(by_rows) / (float(by_kl) or 1.0)
 
     def scale(self, data: Dataset) -> Float[Array, ""]:
         """NaN for a loss of the wrong sign, which cannot be refused while it is traced."""
@@ -77,17 +86,16 @@ class Loss(eqx.Module):
         bound = self.term.bound(design, q.posterior(design.basis))
         return self.rest_at(q, data) - self.scale(data) * bound
 
-    def in_numbers(self, data: Dataset) -> "Loss":
+    def in_numbers(self, data: Dataset, is_total_fixed: bool = True) -> "Loss":
         """The one form of all the ways to spell a multiple of a bound, on data of this size."""
-        if not (isinstance(self.rest, Program) and isinstance(self.weights, Program)):
+        if self.term is None or not isinstance(self.rest, Program) or self.rest.reads(1):
             return self
-        is_total = jax.tree.leaves(jax.tree.map(lambda leaf: leaf is data.n_total, data))
-        reads_rows = np.any(np.greater(self.rest.code.reads[3], is_total))
-        if reads_rows or self.rest.reads(1):
+        is_fixed = [is_total_fixed and leaf is data.n_total for leaf in jax.tree.leaves(data)]
+        if np.greater(self.rest.code.reads[3], is_fixed).any() or is_traced(self):
             return self
-        numbers = *self.weights_on(data), self.rest(_ZEROS, None, None, data)
-        *weights, rest = (np.float64(f"{number:.12g}") + 0.0 for number in numbers)
-        return Loss(self.term, tuple(weights), rest, self.ignores_sites)
+        with jax.ensure_compile_time_eval():
+            rest = np.float64(self.rest(_ZEROS, None, None, data))
+        return Loss(self.term, self.weights_on(data), rest, self.ignores_sites)
 
 
 NEGATIVE_ELBO = Loss(Variational(), (np.float64(1), np.float64(1)), np.float64(0))
@@ -99,37 +107,53 @@ def read_loss(objective: Objective | None, q: AbstractVariationalFamily, data: D
         return NEGATIVE_ELBO
     if not callable(objective):
         raise TypeError(f"objective must be a function (q, data) -> loss, but got {objective!r}.")
-    shapes = eqx.filter_eval_shape(lambda q, data: (paramax.unwrap(q), data.unpadded()), q, data)
-    examples = _ZEROS, shapes[0], shapes[0].stored_nodes(), shapes[1]
-
-    def whole(sums: tuple, q: AbstractVariationalFamily, stored: list, data: Dataset) -> Array:
-        value = objective(eqx.tree_at(lambda q: q.stored_nodes(), q, stored), data)
-        if not eqx.is_array_like(value) or np.shape(value) != ():
-            raise TypeError(f"objective must return one scalar, but returned {value}.")
-        return jnp.asarray(value, float)
-
+    whole, examples = _traceable(objective, q, data)
     loss = None
     # Any other use of q(u) trips over the tap. A real fault is raised again by the trace below.
     with contextlib.suppress(Exception):
         loss = _as_bound(whole, examples)
     if loss is None or _is_known(loss, data, lambda scale, row_weight: scale == 0):
-        rest = Program(whole, *examples)
-        loss = Loss(None, NEGATIVE_ELBO.weights, rest, ignores_sites=not rest.reads(2))
-        loss = Loss(None, (_measure_scale(loss, q, data), np.float64(1)), rest, loss.ignores_sites)
+        loss = as_written(objective, q, data)
+        weights = _measure_scale(loss, q, data), np.float64(1)
+        loss = Loss(None, weights, loss.rest, loss.ignores_sites)
     if _is_known(loss, data, lambda scale, row_weight: scale < 0 or row_weight < 0):
         raise ValueError(
             "objective is minimised, but this one falls as the model gets worse. A minus sign is "
             "probably missing: pass objective=lambda q, data: -elbo(q, data), or leave it out."
         )
-    return loss
+    return loss.in_numbers(data, is_total_fixed=False)  # Which shares the default's compiled code.
 
 
-def _weights(slopes: Program, data: Dataset) -> tuple:
-    with jax.ensure_compile_time_eval():  # So that constants are known under a user's jit too.
-        by_rows, by_kl = slopes(None, None, None, data.unpadded() if slopes.reads(3) else None)
-    if is_traced((by_rows, by_kl)):
-        return by_kl, -by_rows / by_kl
-    return np.float64(by_kl), -np.float64(by_rows) / (float(by_kl) or 1.0)
+def as_written(objective: Objective, q: AbstractVariationalFamily, data: Dataset) -> Loss:
+    """`objective` with no fast path, and a scale of 1."""
+    whole, examples = _traceable(objective, q, data)
+    rest = Program(whole, *examples, differentiated=True)
+    return Loss(None, NEGATIVE_ELBO.weights, rest, ignores_sites=not rest.reads(2))
+
+
+def _traceable(objective: Objective, q: AbstractVariationalFamily, data: Dataset) -> tuple:
+    """`objective` as a function of the arguments of `Loss.rest`, and examples of those."""
+
+    def whole(sums: tuple, q: AbstractVariationalFamily, stored: list, data: Dataset) -> Array:
+        value = objective(q._replace(**dict(zip(q.stored_fields, stored, strict=True))), data)
+        if not eqx.is_array_like(value) or np.shape(value) != ():
+            raise TypeError(f"objective must return one scalar, but returned {value}.")
+        return jnp.asarray(value, float)
+
+    shapes = jax.tree.map(_shape_of, (q, data))
+    leaves, structure = jax.tree.flatten(shapes)
+    q, data = _unwrapped_shapes(structure, tuple(leaves))
+    return whole, (_ZEROS, q, q.stored_nodes(), data)
+
+
+def _shape_of(leaf: PyTree) -> PyTree:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if eqx.is_array(leaf) else leaf
+
+
+@functools.lru_cache(maxsize=16)
+def _unwrapped_shapes(structure: PyTree, leaves: tuple) -> tuple:
+    given = jax.tree.unflatten(structure, leaves)
+    return eqx.filter_eval_shape(lambda q, data: (paramax.unwrap(q), data.unpadded()), *given)
 
 
 def _is_known(loss: Loss, data: Dataset, holds: Callable) -> bool:
@@ -140,31 +164,42 @@ def _is_known(loss: Loss, data: Dataset, holds: Callable) -> bool:
 def _as_bound(whole: Callable, examples: tuple) -> Loss | None:
     """Trace the loss with inputs in place of the row sum and the KL, and see if it is linear."""
     terms: list[AbstractRowTerm | None] = []
+    are_given: list[bool] = []
 
     def tapped(sums: tuple, q: AbstractVariationalFamily, stored: list, data: Dataset) -> Array:
         def answer(own_q: PyTree, own_data: PyTree, term: AbstractRowTerm | None) -> Array:
             is_given = _is_same(own_q, tapped_q) and (term is None or _is_same(own_data, data))
-            if not is_given or is_traced(term):
-                raise LookupError("This is not a term of the model and data that were given.")
+            are_given.append(is_given and not is_traced(term))
             terms.append(term)
             row_sum, kl = sums
             return kl if term is None else row_sum - kl if isinstance(term, Collapsed) else row_sum
 
         stored = [Tap(stored[0], answer), stored[1]]
-        tapped_q = eqx.tree_at(lambda q: q.stored_nodes(), q, stored)
+        tapped_q = q._replace(**dict(zip(q.stored_fields, stored, strict=True)))
         with jax.disable_jit():  # A jitted loss would hide its calls, or answer from its cache.
             return whole(sums, q, stored, data)
 
-    rest = Program(tapped, *examples)
+    rest = Program(tapped, *examples, differentiated=True)
     term = next((term for term in terms if term is not None), None)
     is_collapsed = isinstance(term, Collapsed)
-    allowed = [term] if is_collapsed else [term, None]
-    if term is None or rest.reads(2) or rest.code.jaxpr.effects:
+    if term is None or rest.reads(2) or not (is_collapsed or all(are_given)):
         return None
+    allowed = [term] if is_collapsed else [term, None]
     if not all(any(eqx.tree_equal(used, other) for other in allowed) for used in terms):
         return None
-    slopes = Program(jax.grad(lambda *args: rest(*args)), *examples)
-    return None if slopes.reads(0) or slopes.reads(1) else Loss(term, slopes, rest, is_collapsed)
+    if (slopes := _slopes.get(rest.code)) is None:
+        slopes = _slopes[rest.code] = Program(jax.grad(Program.__call__, 1), rest, *examples)
+    if slopes.reads(1) or slopes.reads(2) or (rest.code.jaxpr.effects and not is_collapsed):
+        return None
+    weights = Partial(_slopes_on, slopes, rest)
+    if all(are_given) and not rest.code.jaxpr.effects:
+        return Loss(term, weights, rest, is_collapsed)
+    # The collapsed bound of other rows has no KL to probe, so its slope is the only scale there is.
+    return Loss(None, weights, Program(whole, *examples, differentiated=True), ignores_sites=True)
+
+
+def _slopes_on(slopes: Program, rest: Program, data: Dataset) -> tuple:
+    return slopes(rest, None, None, None, data.unpadded() if slopes.reads(4) else None)
 
 
 def _is_same(left: PyTree, right: PyTree) -> bool:
@@ -172,10 +207,11 @@ def _is_same(left: PyTree, right: PyTree) -> bool:
     return bool(eqx.tree_equal(jax.tree.map(id, left), jax.tree.map(id, right)))
 
 
-def _measure_scale(loss: Loss, q: AbstractVariationalFamily, data: Dataset) -> Array:
+def _measure_scale(loss: Loss, q: AbstractVariationalFamily, data: Dataset) -> AnyArray:
     """The KL's weight: as `q(u)` collapses, the KL alone grows, like `log(precision) / 2`."""
     scale = _weight_of_kl(loss, q, data)
-    return scale if not is_traced(scale) and float(scale) else _or_by_rows(scale, loss, q, data)
+    scale = scale if not is_traced(scale) and float(scale) else _or_by_rows(scale, loss, q, data)
+    return as_float("scale", scale)  # On the host, so that it is not tied to where the rows lie.
 
 
 def _probe(function: Callable, q: AbstractVariationalFamily, levels: list) -> Array:

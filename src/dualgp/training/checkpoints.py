@@ -7,6 +7,7 @@ with the software, so a file from other software is checked by taking its first 
 import dataclasses
 import hashlib
 import os
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from jaxtyping import PyTree
 
 from dualgp._data.dataset import Dataset
 from dualgp._data.tables import blocks
+from dualgp._numerics.arrays import without_key_type
 from dualgp._numerics.programs import Program
 from dualgp.io.archive import CHECKPOINT, FilePath, blaming, read_archive, write_archive
 from dualgp.io.models import encode
@@ -90,14 +92,15 @@ class Checkpoint:
         except (TypeError, ValueError) as error:  # The run can be resumed all the same.
             model, arrays = str(error), {}
         leaves = jax.tree.leaves({**vars(run), "infos": [run.info]})
-        arrays |= {f"run.{i}": np.asarray(_without_key_type(leaf)) for i, leaf in enumerate(leaves)}
+        arrays |= {f"run.{i}": np.asarray(without_key_type(leaf)) for i, leaf in enumerate(leaves)}
         header = {**self.identity, "model": model}
         write_archive(self.path, *CHECKPOINT, header, {**arrays, "numbers": self.numbers})
 
-    def read(self, like: Run) -> Run:
+    def read(self, like: Run, score: Callable) -> Run:
+        """`score(state)` is the validation loss, or infinite if there is no validation data."""
         header, arrays = read_archive(self.path, *CHECKPOINT)
         with blaming(self.path, CHECKPOINT[0]):
-            run = self._ours(header, arrays, vars(like))
+            run = self._ours(header, arrays, vars(like), score)
         if run is None:
             raise ValueError(
                 f"The checkpoint {self.path} is from a run with another starting model, data, key "
@@ -106,10 +109,10 @@ class Checkpoint:
             )
         return Run(**run)
 
-    def _ours(self, header: dict, arrays: dict, like: dict) -> dict | None:
+    def _ours(self, header: dict, arrays: dict, like: dict, score: Callable) -> dict | None:
         if header["version"] == 1:
             run = _restore(arrays, "", migration.as_in_format_1(like))
-            return run and migration.from_format_1(run, self.step, self.source)
+            return run and migration.from_format_1(run, self.step, self.source, score)
         run = _restore(arrays, "run.", like)
         if run is None or header["data"] != self.identity["data"]:
             return None
@@ -135,8 +138,10 @@ def _digest(tree: PyTree) -> str:
 
 def _fingerprint(tree: PyTree) -> np.ndarray:
     """For each array, its size and a sum that any change to an entry would change."""
-    arrays = [np.ravel(_without_key_type(leaf)) for leaf in jax.tree.leaves(tree)]
-    arrays = [np.nan_to_num(a.clip(-1e200, 1e200)) for a in arrays if a.dtype.kind in "iuf"]
+    arrays = [np.ravel(without_key_type(leaf)) for leaf in jax.tree.leaves(tree)]
+    arrays = [
+        np.nan_to_num((a * 1.0).clip(-1e200, 1e200)) for a in arrays if a.dtype.kind in "biuf"
+    ]
     return np.array([[np.abs(a).sum(), a @ np.cos(np.arange(a.size))] for a in arrays])
 
 
@@ -145,14 +150,6 @@ def glimpse(tree: PyTree) -> np.ndarray:
     entries = [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
     ends = [(a.shape, a.flat[:_GLIMPSE], a.flat[-_GLIMPSE:]) for a in entries]
     return np.asarray(int(_digest(ends)[:12], 16))
-
-
-def _is_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _without_key_type(leaf: PyTree) -> PyTree:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
 def _restore(arrays: dict, prefix: str, like: dict) -> dict | None:
@@ -164,9 +161,9 @@ def _restore(arrays: dict, prefix: str, like: dict) -> dict | None:
     for index, (array, leaf) in enumerate(zip(saved, leaves, strict=True)):
         if not isinstance(leaf, jax.Array):
             saved[index] = array if isinstance(leaf, np.ndarray) else array.item()
-        elif array.shape != _without_key_type(leaf).shape:
+        elif array.shape != without_key_type(leaf).shape:
             return None
-        elif _is_key(leaf):
+        elif without_key_type(leaf) is not leaf:
             saved[index] = jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
         else:
             saved[index] = jax.device_put(array.astype(leaf.dtype))

@@ -37,7 +37,7 @@ from dualgp.parameters import rewrap
 from dualgp.training.loop import NEEDS_THE_HOST, train
 from dualgp.training.monitor import Callback, Monitor
 from dualgp.training.sources.batches import AbstractSource, Gathered, Resident, all_rows, shuffled
-from dualgp.training.sources.devices import AbstractDevices, OneDevice
+from dualgp.training.sources.devices import Devices, MeshDevices
 from dualgp.training.sources.shuffling import seed_of
 from dualgp.training.sources.streams import Stream
 from dualgp.training.steps.coordinates import Coordinates
@@ -240,7 +240,7 @@ def fit_lbfgs(
     """
     monitor = Monitor(mesh, check_every, verbose, callback, validation_data, patience, checkpoint)
     check_model_and_data(model, train_data, "train_data")
-    loss = read_loss(objective, rewrap(model), train_data)
+    loss = read_loss(objective, rewrap(model).for_data(train_data), train_data)
     solver = solver_for(loss, model)
     return _profile("fit_lbfgs", model, train_data, loss, solver, tolerance, num_iters, monitor)
 
@@ -338,7 +338,7 @@ def _source(
     batch_size: Integer | None,
     key: Key | None,
     limit: Integer | None,
-    devices: AbstractDevices,
+    devices: Devices,
 ) -> tuple[AbstractSource, int | None]:
     """Where the batches come from, and how many to take. `None` is as many as there are."""
     require_family(model)
@@ -360,7 +360,7 @@ def _source(
     size = _DEFAULT_BATCH if batch_size is None and data.n > _LARGEST_FULL_BATCH else size
     if size is None or size >= data.n:
         return _all_rows(data, devices), num_iters
-    if isinstance(devices, OneDevice) and not data.on_disk:
+    if not isinstance(devices, MeshDevices) and not data.on_disk:
         return shuffled(data, seed, size), num_iters
     _require_host()
     return Gathered(data, seed, size, devices), num_iters
@@ -374,8 +374,8 @@ def _start(model: Family, data: PyTree, source: AbstractSource, optim: Optax | N
     return in_units_of(model, source.preview if isinstance(source, Stream) else data)
 
 
-def _all_rows(data: Dataset, devices: AbstractDevices) -> Resident:
-    if not isinstance(devices, OneDevice):
+def _all_rows(data: Dataset, devices: Devices) -> Resident:
+    if isinstance(devices, MeshDevices):
         _require_host()
     return all_rows(data, devices)
 

@@ -19,7 +19,7 @@ from dualgp.natural_gradients.step import StepInfo, require_rates
 from dualgp.training.checkpoints import Run
 from dualgp.training.monitor import Monitor
 from dualgp.training.sources.batches import AbstractBatches, AbstractSource, Resident
-from dualgp.training.sources.devices import AbstractDevices
+from dualgp.training.sources.devices import Devices
 from dualgp.training.steps.base import AbstractStep
 from dualgp.variational_families.base import AbstractVariationalFamily
 
@@ -74,7 +74,7 @@ def train(
     """Run `step` until `num_iters` are done in all, or it, `source` or `monitor` says stop."""
     with one_blas_thread():
         state = step.init()
-        if is_traced((state, source.identity)):
+        if is_traced((state, step, source.identity)):
             if monitor.is_active or not isinstance(source, Resident) or num_iters is None:
                 raise ValueError(NEEDS_THE_HOST)
             return _train_traced(step.fixed(), state, source.batches, num_iters)
@@ -145,7 +145,7 @@ def _train_on_host(
 
 
 def _run(
-    step: AbstractStep, state: PyTree, window: AbstractBatches, count: int, devices: AbstractDevices
+    step: AbstractStep, state: PyTree, window: AbstractBatches, count: int, devices: Devices
 ) -> tuple[PyTree, StepInfo]:
     """`_stretch` from the host, with one entry of info for each step that was taken."""
     end, info = devices.collect(
@@ -160,7 +160,7 @@ def _is_finite(xp: ModuleType, tree: PyTree) -> PyTree:
 
 
 def _diverged(
-    step: AbstractStep, run: Run, losses: AnyArray, stretch: PyTree, devices: AbstractDevices
+    step: AbstractStep, run: Run, losses: AnyArray, stretch: PyTree, devices: Devices
 ) -> TrainingDiverged:
     """`losses` end at the first that is not finite, and `stretch` covers the step before it."""
     history, state = np.concatenate([run.info.loss, losses[:-1]]), run.state

@@ -95,11 +95,14 @@ class Monitor:
             return run
         self._file = Checkpoint(self.checkpoint, step, source, run.state, self.validation_data)
         if self._file.exists():
-            run = self._file.read(run)
+            run = self._file.read(run, lambda state: self._score(step.model(state)))
         else:
             self.save(run)  # A path that cannot be written fails now, before any work is done.
         self.devices.require_agreement(run.iteration, "all must see the same checkpoint file.")
         return run
+
+    def _score(self, q: AbstractVariationalFamily) -> float:
+        return np.inf if self.validation_data is None else _validation_loss(q, self.validation_data)
 
     def until_check(self, iteration: int) -> int:
         return self._every - iteration % self._every if self.is_active else sys.maxsize

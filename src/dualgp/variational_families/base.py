@@ -337,6 +337,7 @@ Family = TypeVar("Family", bound=AbstractVariationalFamily)
 
 @compiled
 def _condition(q: AbstractVariationalFamily) -> ConditionedPosterior:
+    q.stored()  # A loss that is being read trips over its tap here, before any work is traced.
     basis = q.sparse_model().factorise()
     return ConditionedPosterior(basis, q.posterior(basis), input_names=q.input_names)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import AnyArray
-from dualgp.training.sources.devices import AbstractDevices
+from dualgp.training.sources.devices import Devices
 from dualgp.training.sources.shuffling import shuffled_rows
 
 _WINDOW_BYTES = 2**22
@@ -89,7 +89,7 @@ class Resident(AbstractSource):
 class Gathered(AbstractSource):
     """The batches of `Shuffled`, read by the host a window at a time."""
 
-    def __init__(self, data: Dataset, seed: AnyArray, size: int, devices: AbstractDevices):
+    def __init__(self, data: Dataset, seed: AnyArray, size: int, devices: Devices):
         self._data, self._seed, self._size, self._devices = data, np.asarray(seed), size, devices
         self.example, self.identity = example_batch(data, size), (data, seed, size)
         self.epoch_rows = data.n
@@ -108,7 +108,7 @@ class Gathered(AbstractSource):
         return Window(stacked.replace(is_batch=True), np.int64(first)), count
 
 
-def all_rows(data: Dataset, devices: AbstractDevices) -> Resident:
+def all_rows(data: Dataset, devices: Devices) -> Resident:
     return Resident(FullBatch(devices.put(data)), data, data)
 
 

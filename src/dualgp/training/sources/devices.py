@@ -1,7 +1,5 @@
 """Where training runs: on one device, or with the rows of every batch split over a mesh."""
 
-import abc
-
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
@@ -12,27 +10,26 @@ from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import ArrayLike
 
 
-class AbstractDevices(abc.ABC):
-    @abc.abstractmethod
+class Devices:
+    """One device. `MeshDevices` replaces each part."""
+
+    is_leader = True  # Whether this is the one process that writes files and shows progress.
+
     def put(self, data: Dataset) -> Dataset:
         """All of `data`, where compiled code can reach it."""
+        return jax.device_put(data)
 
-    @abc.abstractmethod
     def take(self, data: Dataset, index: np.ndarray) -> Dataset:
         """`data.take`, gathered by the host. Rows are along the last axis of `index`."""
+        return jax.device_put(data.on_host().take(index))
 
-    @abc.abstractmethod
     def collect(self, results: PyTree) -> PyTree:
         """The results of compiled code, as ordinary arrays of this process."""
+        return results
 
-    @abc.abstractmethod
     def poll(self, value: ArrayLike) -> np.ndarray:
         """The `value` of every process, in order. Each must call this at the same point."""
-
-    @property
-    @abc.abstractmethod
-    def is_leader(self) -> bool:
-        """Whether this is the one process that writes files and shows progress."""
+        return np.asarray(value)[None]
 
     def require_agreement(self, value: ArrayLike, fault: str) -> None:
         values = self.poll(value)
@@ -40,25 +37,7 @@ class AbstractDevices(abc.ABC):
             raise ValueError(f"The processes of mesh disagree: {fault}")
 
 
-class OneDevice(AbstractDevices):
-    def put(self, data: Dataset) -> Dataset:
-        return jax.device_put(data)
-
-    def take(self, data: Dataset, index: np.ndarray) -> Dataset:
-        return jax.device_put(data.on_host().take(index))
-
-    def collect(self, results: PyTree) -> PyTree:
-        return results
-
-    def poll(self, value: ArrayLike) -> np.ndarray:
-        return np.asarray(value)[None]
-
-    @property
-    def is_leader(self) -> bool:
-        return True
-
-
-class MeshDevices(AbstractDevices):
+class MeshDevices(Devices):
     """Each process reads only the rows of its own devices. Padding evens the split."""
 
     def __init__(self, mesh: Mesh):
@@ -71,6 +50,7 @@ class MeshDevices(AbstractDevices):
         processes = np.array([device.process_index for device in devices])
         self._mesh = Mesh(np.array(devices), ("rows",))
         self._is_local = processes == jax.process_index()
+        self.is_leader = bool(self._is_local[0])
         if self._mesh.is_multi_process and len(set(processes)) != jax.process_count():
             raise ValueError(
                 f"mesh has devices of processes {sorted(set(processes.tolist()))}, but there are "
@@ -103,13 +83,9 @@ class MeshDevices(AbstractDevices):
             return np.asarray(value)[None]
         return multihost_utils.process_allgather(np.asarray(value))
 
-    @property
-    def is_leader(self) -> bool:
-        return bool(self._is_local[0])
 
-
-def devices_of(mesh: Mesh | None) -> AbstractDevices:
-    return OneDevice() if mesh is None else MeshDevices(mesh)
+def devices_of(mesh: Mesh | None) -> Devices:
+    return Devices() if mesh is None else MeshDevices(mesh)
 
 
 def _unchanged(tree: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from dualgp._numerics.arrays import AnyArray, Key
+from dualgp._numerics.arrays import AnyArray, Key, without_key_type
 
 _DOUBLE_ROUNDS = 2
 
@@ -77,8 +77,7 @@ def seed_of(key: Key | None) -> AnyArray:
 
 @jax.jit
 def _seed_of(key: AnyArray) -> Array:
-    is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    words = (jax.random.key_data(key) if is_typed else key).astype(jnp.uint64)
+    words = without_key_type(key).astype(jnp.uint64)
     if words.ndim != 1 or words.size < 2:
         raise ValueError(f"key must be one key, but has shape {key.shape}.")
     return (words[0] << 32) | words[-1]

@@ -15,7 +15,7 @@ from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, require
 from dualgp.initialise.rescaling import preview
 from dualgp.training.sources.batches import AbstractBatches, AbstractSource, Gathered, example_batch
-from dualgp.training.sources.devices import AbstractDevices
+from dualgp.training.sources.devices import Devices
 from dualgp.training.sources.shuffling import batches_per_epoch
 from dualgp.variational_families.base import AbstractVariationalFamily
 
@@ -46,7 +46,7 @@ class Stream(AbstractSource):
         batch_size: int | None,
         num_iters: int | None,
         seed: AnyArray,
-        devices: AbstractDevices,
+        devices: Devices,
     ):
         self._model, self._seed, self._devices, self._num_iters = model, seed, devices, num_iters
         checked = self._read(pieces)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from dualgp._numerics.jit import compiled
+from dualgp._numerics.modules import Module
 from dualgp._sparse.basis import SparseModel
 from dualgp.inducing import grid_spacing
 from dualgp.mean_functions import Constant, Linear
@@ -25,7 +26,7 @@ from dualgp.variational_families import VariationalGaussian, WhitenedVariational
 from dualgp.variational_families.base import AbstractVariationalFamily
 
 
-class Coordinates(eqx.Module):
+class Coordinates(Module):
     """The trainable arrays of `start`, either as they are stored or freed of their units.
 
     Free of units, positive parameters move in their logarithm, inducing inputs in proportion to

@@ -46,8 +46,8 @@ class GradientStep(AbstractStep[GradientState]):
         optim: Optax | None = None,
     ):
         check_model_and_data(model, train_data, "train_data")
-        model = rewrap(model.for_data(train_data))
-        self.loss = read_loss(objective, model, train_data)
+        model = rewrap(model)
+        self.loss = read_loss(objective, model.for_data(train_data), train_data)
         self.reader = None if objective is None else Reader(objective, train_data)
         is_free = jax.tree.leaves(trainable_mask(model.stored_nodes()))
         moves_q = any(is_free) and not self.loss.ignores_sites
@@ -58,7 +58,7 @@ class GradientStep(AbstractStep[GradientState]):
             )
         has_best = all(is_free) and model.likelihood.is_gaussian and not train_data.is_batch
         self.collapsed_on = train_data if self.loss.ignores_sites and has_best else None
-        self.optimiser = Optimiser(optim, model, moves_q)
+        self.optimiser = Optimiser(optim, model, train_data, moves_q)
 
     def start(self) -> AbstractVariationalFamily:
         return self.optimiser.coordinates.start

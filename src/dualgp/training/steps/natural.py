@@ -77,10 +77,10 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
         beta_floor: ArrayLike | None = None,
     ):
         check_model_and_data(model, train_data, "train_data")
-        model = rewrap(model).for_data(train_data)
-        self.loss = natural_loss(objective, model, train_data)
+        model = rewrap(model)
+        self.loss = natural_loss(objective, model.for_data(train_data), train_data)
         self.reader = None if objective is None else Reader(objective, train_data)
-        self.optimiser = Optimiser(optim, model, moves_q=False)
+        self.optimiser = Optimiser(optim, model, train_data, moves_q=False)
         # A constant is the default with no decay, so that the two share compiled code.
         self.decay = np.float64(1 / 400 if natgrad_lr is None else 0)
         rate = 0.1 if natgrad_lr is None else natgrad_lr
@@ -112,7 +112,7 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
         loss, gradient = coordinates.loss(state.params, ascent, update.bound, update.gradient)
         # While the sites lag far behind the data the gradient is huge and says little. At full
         # strength it would fill an adaptive optimiser's memory, and slow every later step.
-        sites_move = callable(self.natgrad_lr) or rate > 0
+        sites_move = rate + self._rate_at(state.iteration + 1, batch) > 0
         trust = jnp.where(sites_move, jnp.maximum(1.0, 2 * update.lag) ** -2, 1.0)
         gradient = jax.tree.map(lambda part: trust * part, gradient)
         params, optimiser = self.optimiser.step(state.params, state.optimiser, gradient, loss)

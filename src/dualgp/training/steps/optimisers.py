@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, PyTree
 from optax.contrib import ScheduleFreeState
 
+from dualgp._data.dataset import Dataset
 from dualgp._numerics.programs import Program
 from dualgp.training.steps.coordinates import Coordinates, trainable
 from dualgp.variational_families.base import AbstractVariationalFamily
@@ -46,17 +47,20 @@ class Optimiser(eqx.Module):
     init: Program
     update: Program
 
-    def __init__(self, optim: Optax | None, model: AbstractVariationalFamily, moves_q: bool):
+    def __init__(
+        self, optim: Optax | None, model: AbstractVariationalFamily, data: Dataset, moves_q: bool
+    ):
+        # A user's masks are shaped like their model, before it takes its names from the data.
         leaves, structure = jax.tree.flatten(trainable(model, moves_q))
         shapes = structure, tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
         programs = _default(*shapes) if optim is None else _programs(_checked(optim), *shapes)
         self.init, self.update = programs
         is_marked = bool(_nodes(self.init.code.outputs, _UnitFree))
-        self.coordinates = Coordinates(model, moves_q=moves_q, unit_free=is_marked)
+        self.coordinates = Coordinates(model.for_data(data), moves_q=moves_q, unit_free=is_marked)
 
     def step(self, params: PyTree, state: PyTree, gradient: PyTree, loss: Array) -> tuple:
         updates, state = self.update(gradient, state, params, loss)
-        return optax.apply_updates(params, updates), state
+        return optax.apply_updates(params, updates._replace(input_names=params.input_names)), state
 
     def result(self, params: PyTree, state: PyTree) -> PyTree:
         """A schedule-free optimiser takes its gradients at another point than its answer."""
@@ -64,7 +68,7 @@ class Optimiser(eqx.Module):
             params = jax.tree.map(
                 lambda y, z, b1=own.b1: (y - (1 - b1) * z) / b1 if eqx.is_array(z) else y,
                 params,
-                own.z,
+                own.z._replace(input_names=params.input_names),
             )
         return params
 
