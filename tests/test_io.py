@@ -99,7 +99,7 @@ def test_every_public_class_is_in_a_committed_file():
         for name in read_archive(file, KIND, gp.io.models._VERSION)[0]["needs"]
     }
     modules = gp.kernels, gp.likelihoods, gp.mean_functions, gp.priors, gp.variational_families
-    modules += gp.parameters, gp.gps
+    modules += gp.parameters, gp.gps, gp.row_posteriors
     missing = {
         name
         for module in modules

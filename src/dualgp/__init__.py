@@ -14,28 +14,41 @@ from dualgp import (
     objectives,
     parameters,
     priors,
+    row_posteriors,
     training,
     variational_families,
 )
 from dualgp._data.dataset import Dataset
+from dualgp._inference.leave_one_out import leave_one_out
 from dualgp._inference.online import update
 from dualgp.io.models import load, save
 from dualgp.io.summaries import summary
 from dualgp.parameters import freeze
-from dualgp.training import TrainingDiverged, fit, fit_ep, fit_lbfgs, fit_natgrads
+from dualgp.training import (
+    TrainingDiverged,
+    fit,
+    fit_ep,
+    fit_exact,
+    fit_lbfgs,
+    fit_natgrads,
+    fit_neighbours,
+)
 
 __all__ = [
     "Dataset",
     "TrainingDiverged",
     "fit",
     "fit_ep",
+    "fit_exact",
     "fit_lbfgs",
     "fit_natgrads",
+    "fit_neighbours",
     "freeze",
     "gps",
     "inducing",
     "io",
     "kernels",
+    "leave_one_out",
     "likelihoods",
     "load",
     "mean_functions",
@@ -43,6 +56,7 @@ __all__ = [
     "objectives",
     "parameters",
     "priors",
+    "row_posteriors",
     "save",
     "summary",
     "training",

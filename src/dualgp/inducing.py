@@ -102,6 +102,18 @@ def greedy_variance(
         return rows[_greedy_pivots(rows, count, kernel, rng)]
 
 
+def centres_in(points: Matrix, X: Matrix, count: int) -> Matrix:
+    """The means of `count` clusters of the rows of `X`, which are found among their `points`."""
+    if count == 0 or len(X) <= count:
+        return X[:count]
+    # X rides along, too small to matter unless `points` cannot tell the rows apart.
+    unit = 1e6 * np.where(X.std(0) > 0, X.std(0), 1.0) / (points.std(0).max() or 1.0)
+    joined, weights = np.hstack([(X - X[0]) / unit, points - points[0]]), np.ones(len(X))
+    with one_blas_thread():
+        seeds = _seeds(joined, weights, count, _generator(None))
+        return X[0] + unit * _lloyd(joined, weights, joined[seeds])[:, : X.shape[1]]
+
+
 def _greedy_pivots(
     rows: Matrix, count: int, kernel: AbstractKernel, rng: np.random.Generator
 ) -> Int[np.ndarray, " count"]:

@@ -61,6 +61,10 @@ def build():
         np.stack([root, root / 2]),
     )
     models = [gp.freeze(dual, lambda q: q.inducing_inputs), moments, whitened]
+    rows = gp.Dataset(rng.normal(size=(12, 2)), rng.normal(size=12))
+    options = {"model": dual.model, "train_data": rows, "num_iters": 0}
+    models.append(gp.fit_exact(**options)[0])
+    models.append(gp.fit_neighbours(**options, num_neighbours=1, num_inducing=3)[0])
     observed = [
         (likelihoods.Binomial("probit"), [2.0, 5.0], 0.3),
         (likelihoods.Poisson(), 2.0, 0.3),

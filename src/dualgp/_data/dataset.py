@@ -11,6 +11,8 @@ from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, is_traced, re
 from dualgp._numerics.frames import Names, names_of
 from dualgp._numerics.modules import Module
 
+_COLUMNS = "X", "y", "weights", "offset", "noise_stddev"
+
 
 class Dataset(Module):
     """Inputs `X` and targets `y`, one row each per observation.
@@ -24,6 +26,8 @@ class Dataset(Module):
         y: `(N,)` or `(N, columns)`. NaN or null marks a missing value among several outputs.
         weights: How many observations each row counts as.
         offset: Added to the latent function, such as a log exposure: one column per latent.
+        noise_stddev: Each row's known noise, shaped like `y` or one number a row. Its variance is
+            added to that of a `Gaussian` likelihood, by `fit_exact` and `fit_neighbours`.
         n_total: The size of the full data, when these rows are a mini-batch of it.
 
     Example:
@@ -41,6 +45,7 @@ class Dataset(Module):
     offset: AnyArray | None
     n_total: AnyArray
     is_batch: bool = eqx.field(static=True)
+    noise_stddev: AnyArray | None = None
     padding: int = eqx.field(static=True, default=0)  # Rows at the end that only even a split.
     input_names: Names = eqx.field(static=True, default=None)
 
@@ -51,9 +56,10 @@ class Dataset(Module):
         *,
         weights: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        noise_stddev: ArrayLike | None = None,
         n_total: ArrayLike | None = None,
     ):
-        given = {"X": X, "y": y, "weights": weights, "offset": offset}
+        given = dict(zip(_COLUMNS, (X, y, weights, offset, noise_stddev), strict=True))
         columns = {
             name: finite_table(name, value, allow_gaps=name == "y")
             for name, value in given.items()
@@ -70,6 +76,8 @@ class Dataset(Module):
                 )
         if weights is not None:
             columns["weights"] = _as_weights(columns["weights"])
+        if noise_stddev is not None:
+            _check_noise(columns["noise_stddev"], columns["y"])
         total = as_float("n_total", num_rows if n_total is None else n_total).reshape(())
         require("n_total", total, (total >= num_rows) & (total < np.inf), f"at least {num_rows}")
         on_disk = any(isinstance(array, np.memmap) for array in columns.values())
@@ -77,6 +85,7 @@ class Dataset(Module):
         kept = {name: _kept(array, on_disk) for name, array in columns.items()}
         self.X, self.y = kept["X"], kept["y"]
         self.weights, self.offset = kept.get("weights"), kept.get("offset")
+        self.noise_stddev = kept.get("noise_stddev")
         self.is_batch = n_total is not None and (is_traced(total) or bool(total != num_rows))
         self.padding, self.input_names = 0, names_of(X)
 
@@ -110,7 +119,7 @@ class Dataset(Module):
         Args:
             function: From an array to the one that takes its place.
         """
-        columns = {"X": self.X, "y": self.y, "weights": self.weights, "offset": self.offset}
+        columns = {name: getattr(self, name) for name in _COLUMNS}
         return self.replace(**jax.tree.map(function, columns))
 
     def on_host(self) -> "Dataset":
@@ -140,6 +149,12 @@ def _kept(array: AnyArray, on_host: bool) -> AnyArray:
     if on_host and not is_traced(array):
         return np.array(array, np.float64)
     return to_device(array.astype(np.float64, copy=False))
+
+
+def _check_noise(noise: AnyArray, y: AnyArray) -> None:
+    if noise.shape[1] not in (1, y.shape[1]):
+        raise ValueError(f"noise_stddev has shape {noise.shape}, but y has shape {y.shape}.")
+    require("noise_stddev", noise, noise >= 0, "non-negative")
 
 
 def _as_weights(column: AnyArray) -> AnyArray:

@@ -40,32 +40,35 @@ class RowMap:
         self._program = _program(function, structure, others, chunk, axis)
         self._axis, self._per_call = axis, per_call or chunk
 
-    def __call__(self, *arrays: AnyArray, check: Callable = lambda _, part: part) -> PyTree:
-        """`check(label, part)` vets the rows as they are about to be used, and gives them back."""
+    def __call__(self, *arrays: AnyArray, prepare: Callable = lambda _, *parts: parts) -> PyTree:
+        """`prepare(label, *parts)` vets rows that are about to be used, and gives the arguments."""
         first = arrays[0]
         if is_tracing() or len(first) == 0 or _is_split(first):
-            check("", first)
-            return self._program(self._state, *arrays)
-        return self._from_host([np.asarray(array) for array in arrays], check)
+            return self._program(self._state, *arrays, *prepare("", *arrays)[len(arrays) :])
+        return self._from_host([np.asarray(array) for array in arrays], prepare)
 
-    def at(self, num_columns: int, names: Names, X: ArrayLike) -> PyTree:
-        """The results at a user's inputs, which must have these columns."""
+    def at(self, num_columns: int, names: Names, locate: Callable | None, X: ArrayLike) -> PyTree:
+        """The results at a user's inputs, which must have these columns, and `locate` of them."""
         # Serving one clean row takes XLA less time than the general path takes Python.
         is_row = type(X) is np.ndarray and (X.shape, X.dtype) == ((1, num_columns), "f8")
-        if is_row and math.isfinite(sum(X[0].tolist())):  # type: ignore[index, union-attr]
+        if is_row and locate is None and math.isfinite(sum(X[0].tolist())):  # type: ignore[index, union-attr]
             return self._program(self._state, X.copy())  # type: ignore[union-attr]
-        table = as_table("X", in_order("X", X, names))
-        return self(table, check=lambda label, part: check_inputs(f"X{label}", part, num_columns))
 
-    def _from_host(self, arrays: list[np.ndarray], check: Callable) -> PyTree:
+        def prepare(label: str, part: AnyArray) -> tuple:
+            part = check_inputs(f"X{label}", part, num_columns)
+            return (part,) if locate is None else (part, locate(part))
+
+        return self(as_table("X", in_order("X", X, names)), prepare=prepare)
+
+    def _from_host(self, arrays: list[np.ndarray], prepare: Callable) -> PyTree:
         """Padded pieces, so that a new number of rows seldom compiles and a file stays on disk."""
         count, axis = len(arrays[0]), self._axis
         size = min(self._per_call, bucket_size(count))
 
         def launch(span: slice) -> PyTree:
             label = f"[{span.start}:{span.stop}]" if count > size else ""
-            parts = (_padded(check(label, array[span]), size) for array in arrays)
-            return self._program(self._state, *parts)
+            parts = prepare(label, *(array[span] for array in arrays))
+            return self._program(self._state, *(_padded(part, size) for part in parts))
 
         def allocate(part: Array) -> np.ndarray:
             return np.empty((*part.shape[:axis], count, *part.shape[axis + 1 :]), part.dtype)

@@ -25,18 +25,23 @@ class Rows(eqx.Module):
     weight: Float[Array, " N"]
     offset: Float[Array, "N L"] | None = None
     state: PyTree = None
+    noise_stddev: Float[Array, "N _"] | None = None
 
     @staticmethod
     def of(data: Dataset) -> "Rows":
         count = data.n - data.padding
         weight = jnp.pad(jnp.full(count, data.n_total / count), (0, data.padding))
         weight = weight if data.weights is None else weight * data.weights
-        X, y, offset = jax.tree.map(lambda a: jnp.asarray(a, float), (data.X, data.y, data.offset))
-        return Rows(X, y, weight, offset)
+        columns = data.X, data.y, data.offset, data.noise_stddev
+        X, y, offset, noise = jax.tree.map(lambda array: jnp.asarray(array, float), columns)
+        return Rows(X, y, weight, offset, noise_stddev=noise)
 
     @staticmethod
     def at(X: Float[Array, "N D"]) -> "Rows":
         return Rows(X, None, jnp.ones(len(X)))
+
+    def with_offset(self, latent: Float[Array, "N L"]) -> Float[Array, "N L"]:
+        return latent if self.offset is None else latent + self.offset
 
     def with_state(self, state: PyTree) -> "Rows":
         return dataclasses.replace(self, state=state)

@@ -5,6 +5,7 @@ an array to transpose it, which costs a quarter of an M x M product, so factors 
 LAPACK returns them and `matmul_transposed` stands in for `a @ b.mT`.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -27,7 +28,7 @@ class Cholesky(eqx.Module):
     """
 
     upper: Float[Array, "K M M"]
-    inverse_upper: Float[Array, "K M M"]
+    inverse_upper: Float[Array, "K _ _"]
 
     @property
     def lower(self) -> Float[Array, "K M M"]:
@@ -38,12 +39,34 @@ class Cholesky(eqx.Module):
         """The inverse of `lower`."""
         return self.inverse_upper.mT
 
+    def inverse_of_product(self) -> Float[Array, "K M M"]:
+        """The inverse of the factorised matrix. Only the triangles' own entries are multiplied."""
+        panels, root = _panels(self.upper.shape[-1]), self.inverse_upper
+        strips = [
+            matmul_transposed(root[:, p, p.start :], root[:, : p.stop, p.start :]) for p in panels
+        ]
+        return _from_lower_strips(strips, panels)
+
     def solve(self, right: Float[Array, "L M N"]) -> Float[Array, "L M N"]:
         """`inverse @ right`, refined once to the accuracy of a triangular solve."""
         return _refined(self.lower, self.inverse, right)
 
     def solve_upper(self, right: Float[Array, "L M N"]) -> Float[Array, "L M N"]:
         return _refined(self.upper, self.inverse_upper, right)
+
+
+def substitute(
+    upper: Float[Array, "L M M"], right: Float[Array, "L M N"], transpose: bool
+) -> Array:
+    """A true solve with `upper` or its transpose, for a factor too ill-conditioned to invert."""
+
+    def solve(upper: Array, right: Array) -> Array:
+        # LAPACK is column-major, so these transposes are free.
+        return lax.linalg.triangular_solve(upper.T, right.T, lower=True, transpose_a=transpose).T
+
+    if len(upper) == 1:
+        return solve(upper[0], right[0])[None]
+    return lax.map(lambda pair: solve(*pair), (upper, right))
 
 
 def _refined(matrix: Array, inverse: Array, right: Array) -> Array:
@@ -68,7 +91,8 @@ def _one_at_a_time(function: Callable) -> Callable:
 
 
 def _invert(lower: Float[Array, "M M"]) -> Float[Array, "M M"]:
-    return lax.linalg.triangular_solve(lower, jnp.eye(len(lower)), left_side=True, lower=True)
+    # From `inverse @ lower = I`, which is what makes a product with it nearly as good as a solve.
+    return lax.linalg.triangular_solve(lower, jnp.eye(len(lower)), left_side=False, lower=True)
 
 
 def _factorise(matrix: Float[Array, "M M"]) -> tuple[Array, Array]:
@@ -105,6 +129,24 @@ def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Cholesky, Cholesky]:
     half = lower_half(factor.inverse @ symmetrise(*tangents) @ factor.inverse_upper)
     inverse_upper = -matmul_transposed(factor.inverse_upper, half)
     return factor, Cholesky(half.mT @ factor.upper, inverse_upper)
+
+
+def _solve_for_last(matrix: Float[Array, "M M"]) -> Float[Array, " M"]:
+    lower, last = lax.linalg.cholesky_p.bind(matrix.T), jnp.eye(len(matrix))[:, -1:]
+    options = {"left_side": True, "lower": True, "transpose_a": True}
+    return lax.linalg.triangular_solve(lower, last, **options)[:, 0]
+
+
+@jax.custom_jvp
+def last_of_inverse(matrices: Float[Array, "K M M"]) -> Float[Array, "K M"]:
+    """The last column of `cholesky(matrices).inverse_upper`, at a fraction of its cost."""
+    return _solve_each_for_last(matrices)
+
+
+_solve_each_for_last = _one_at_a_time(_solve_for_last)
+last_of_inverse.defjvp(
+    functools.partial(jax.jvp, lambda matrices: cholesky(matrices).inverse_upper[..., -1])
+)
 
 
 @jax.custom_jvp
@@ -194,6 +236,10 @@ def symmetric_matmul(
     """`left @ right.mT`, where that is known to be symmetric: one triangle is computed."""
     panels = _panels(left.shape[-2])
     strips = [matmul_transposed(left[:, p], right[:, : p.stop]) for p in panels]
+    return _from_lower_strips(strips, panels)
+
+
+def _from_lower_strips(strips: list[Array], panels: list[slice]) -> Array:
     rows = [
         jnp.concatenate([strips[i], *(below[:, :, p].mT for below in strips[i + 1 :])], axis=-1)
         for i, p in enumerate(panels)

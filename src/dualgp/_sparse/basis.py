@@ -5,12 +5,15 @@ Arrays lead with a latent axis: `L` latent functions, and `K` kernels, where `K`
 """
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.row_sums import Rows, chunk_size, sum_rows
+from dualgp._numerics.arrays import AnyArray
 from dualgp._numerics.linalg import Cholesky, cholesky, lower_matmul
 from dualgp.gps import JointModel, Prior
 from dualgp.likelihoods import AbstractLikelihood
@@ -53,13 +56,13 @@ class SparseModel(eqx.Module):
 class Projection(eqx.Module):
     """The prior at some rows. `whitened` is `W = L⁻¹ Kzx`, so that `E[f | v] = mean + W'v`."""
 
-    cross: Float[Array, "K M N"]
-    whitened: Float[Array, "K M N"]
+    cross: Float[Array, "_ M N"]
+    whitened: Float[Array, "_ M N"]
     mean: Float[Array, "L N"]
     variance: Float[Array, "K N"]
 
     @property
-    def residual(self) -> Float[Array, "K N"]:
+    def residual(self) -> Float[Array, "_ N"]:
         """The prior variance that the inducing values do not explain."""
         return self.variance - jnp.sum(self.whitened**2, axis=-2)
 
@@ -70,17 +73,56 @@ class Basis(eqx.Module):
     sparse: SparseModel
     factor: Cholesky
 
+    can_diagonalise: ClassVar[bool] = True
+
     def project(self, rows: Rows) -> Projection:
         """The prior at `rows`, and their covariance with `v`."""
         cross, mean, variance = self.sparse.prior_at(rows)
-        factor = self.factor
-        whitened = factor.solve(cross) if self.is_delicate else lower_matmul(factor.inverse, cross)
-        return Projection(cross, whitened, mean, variance)
+        return Projection(cross, self.whiten(cross), mean, variance)
+
+    def whiten(self, covariance: Float[Array, "_ M N"]) -> Float[Array, "_ M N"]:
+        """From something's `covariance` with the inducing values, its covariance with `v`."""
+        if self.is_delicate:
+            return self.factor.solve(covariance)
+        return lower_matmul(self.factor.inverse, covariance)
 
     @property
     def is_delicate(self) -> bool:
         """Whether a product with `L⁻¹`, which errs by `ε / √jitter`, could rival the jitter."""
         return self.sparse.prior.jitter < 1e-9
+
+    @property
+    def num_neighbours(self) -> int:
+        """How many training rows a new row is conditioned on, beside the inducing values."""
+        return 0
+
+    @property
+    def chunk(self) -> int:
+        """How many rows to predict at a time."""
+        return self.sparse.chunk
+
+    def noise_stddev(self) -> Float[Array, "K M"]:
+        """Of what is added to the function to give each inducing value: here, the jitter."""
+        prior, Z = self.sparse.prior, self.sparse.Z
+        return jnp.sqrt(prior.jitter * prior.typical_variance(Z)) * jnp.ones((1, len(Z)))
+
+    # A basis that also conditions each row on its neighbours replaces the next four.
+
+    def locate(self, X: AnyArray) -> AnyArray:
+        """The neighbours of each row of `X`, which `project` takes as the rows' state."""
+        return np.zeros((len(X), 0), np.int32)
+
+    def residual_covariance(self, rows: Rows, projection: Projection) -> Float[Array, "K N N"]:
+        """Between `rows`, of which `projection.residual` is the diagonal."""
+        return self.sparse.prior.gram(rows.X) - projection.whitened.mT @ projection.whitened
+
+    def filtered(self, function: Callable, rows: Rows, projection: Projection) -> Array:
+        """`function` at `rows`, less what its values at the neighbours in `projection` predict."""
+        return function(rows.X)
+
+    def row_noise(self, key: Array, count: int, projection: Projection) -> tuple:
+        """`count` draws by `key` of the neighbours' noise in `projection`, and its variance."""
+        return 0.0, 0.0
 
 
 class Design:

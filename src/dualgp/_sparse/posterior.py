@@ -21,11 +21,11 @@ class Posterior(eqx.Module):
     """`q(v) = N(mean, factor factor')`, where `factor` is triangular: upper if `is_upper`."""
 
     mean: Float[Array, "L M"]
-    factor: Float[Array, "L M M"]
+    factor: Float[Array, "L M rank"]
     is_upper: bool = eqx.field(static=True)
 
     @property
-    def root(self) -> Float[Array, "L M M"]:
+    def root(self) -> Float[Array, "L rank M"]:
         """The transpose of `factor`."""
         return self.factor.mT
 
@@ -44,8 +44,10 @@ class Posterior(eqx.Module):
             jnp.sum(self.factor**2) + jnp.sum(self.mean**2) - self.mean.size - self.logdet()
         ) / 2
 
-    def spread(self, projection: Projection) -> Float[Array, "L M N"]:
+    def spread(self, projection: Projection) -> Float[Array, "L rank N"]:
         """A root of the covariance that uncertainty in `v` gives to `f` at `projection`."""
+        if self.factor.size == 0:  # `v` is known exactly.
+            return projection.whitened[:, :0]
         return (lower_matmul if self.is_upper else upper_matmul)(self.root, projection.whitened)
 
     def mean_at(self, projection: Projection) -> Float[Array, "L N"]:

@@ -124,7 +124,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
             model, history = recipe.train(start, data, num_iters, seed, self._report)
         except TrainingInterrupted as interrupted:
             assert interrupted.model is not None
-            self.model_ = interrupted.model
+            self.model_ = interrupted.model  # type: ignore[assignment]
             raise
         self.model_, self.history_, self.n_iter_ = recipe.settle(model, data), history, len(history)
 
@@ -132,7 +132,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         self.history_, self.n_iter_ = history, len(history)
         if self.callback is None:
             return False
-        self.model_ = progress.model
+        self.model_ = progress.model  # type: ignore[assignment]
         return asks_to_stop(self.callback(self))
 
     def _predictive(self, X: ArrayLike) -> Predictive:

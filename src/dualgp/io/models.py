@@ -31,6 +31,7 @@ _PUBLIC_NAMES = {
     "dualgp.gps": "Prior JointModel",
     "dualgp.variational_families": "DualVariationalGaussian VariationalGaussian "
     "WhitenedVariationalGaussian",
+    "dualgp.row_posteriors": "ExactPosterior NeighbourPosterior",
     "dualgp.kernels": "RBF Matern12 Matern32 Matern52 RationalQuadratic Periodic Linear Polynomial "
     "Constant White Sum Product Deep",
     "dualgp.likelihoods": "Gaussian HeteroscedasticGaussian Bernoulli Binomial Poisson "

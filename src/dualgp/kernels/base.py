@@ -195,6 +195,26 @@ class AbstractKernel(Module):
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
         return jax.vmap(lambda x: _on_all_columns(self)(x, x))(X)
 
+    def _place(self, X: Float[Array, "N D"], reference: Float[Array, "R D"]) -> Float[Array, "N E"]:
+        """Points that are near where the kernel correlates them, for finding neighbours.
+
+        Each column is measured by the step along it that takes a fifth of the correlation away.
+        """
+        spread = jnp.ptp(reference, axis=0)
+        spread, shares = jnp.where(spread > 0, spread, 1.0), 2.0 ** np.arange(-16, 3)
+        kernel = jax.vmap(_on_all_columns(self))
+
+        def loss(step: Array) -> Array:
+            moved = reference + step
+            size = jnp.sqrt(self._diagonal(reference) * self._diagonal(moved)).mean()
+            return 1 - kernel(reference, moved).mean() / size
+
+        def along(axis: Array) -> Array:
+            losses = jax.lax.cummax(jnp.nan_to_num(jax.vmap(loss)(shares[:, None] * axis)))
+            return jnp.exp(jnp.interp(0.2, losses, np.log(shares)))
+
+        return X / (spread * jax.lax.map(along, jnp.diag(spread)))
+
     def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         raise NotImplementedError(
             f"The kernel {type(self).__name__} cannot be sampled as a function: its values alone "
@@ -274,6 +294,9 @@ class AbstractMatrixKernel(AbstractKernel):
         """That of a stationary kernel. The others replace it."""
         return jnp.full(len(X), self.variance)  # type: ignore[attr-defined]
 
+    def _place(self, X: Float[Array, "N D"], reference: Float[Array, "R D"]) -> Float[Array, "N E"]:
+        return X[:, :0]  # A kernel of low rank is left to the inducing values.
+
 
 @final
 class Constant(AbstractMatrixKernel):
@@ -345,6 +368,15 @@ class AbstractCombination(AbstractMatrixKernel):
 
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
         return self._over_parts("_diagonal", X)
+
+    def _place(self, X: Float[Array, "N D"], reference: Float[Array, "R D"]) -> Float[Array, "N E"]:
+        """A part of a sum counts by its share of the variance."""
+        total, places = self._diagonal(reference).mean(), []
+        for kernel in self.kernels:
+            own = kernel._select(reference)
+            share = kernel._diagonal(own).mean() / total if self._operator is operator.add else 1.0
+            places.append(share**0.5 * kernel._place(kernel._select(X), own))
+        return jnp.hstack(places)
 
     def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         sign_key, *keys = jax.random.split(key, 1 + len(self.kernels))

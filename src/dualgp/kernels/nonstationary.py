@@ -134,6 +134,9 @@ class Deep(AbstractMatrixKernel):
     def _diagonal(self, X: Float[Array, "N D"]) -> Float[Array, " N"]:
         return self.base._diagonal(self._embed(X))
 
+    def _place(self, X: Float[Array, "N D"], reference: Float[Array, "R D"]) -> Float[Array, "N E"]:
+        return self.base._place(self._embed(X), self._embed(reference))
+
     def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         return self.base._draw(key, num_features, self.base._width(self._num_outputs(num_columns)))
 

@@ -36,6 +36,9 @@ class AbstractRadialKernel(AbstractMatrixKernel):
     def _precision(self, X: Float[Array, "N D"]) -> Float[Array, " D"]:
         return jnp.broadcast_to(self.lengthscale**-2, X.shape[1:])
 
+    def _place(self, X: Float[Array, "N D"], reference: Float[Array, "R D"]) -> Float[Array, "N E"]:
+        return (X - reference[:1]) / self.lengthscale
+
     def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         return draw_waves(key, num_features, num_columns, self._frequency_scales)
 
@@ -207,6 +210,9 @@ class Periodic(AbstractMatrixKernel):
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
         A, B = map(self._on_circles, centred(X1, X2))
         return squared_exponential(A, B, jnp.ones(A.shape[1]), self.variance)
+
+    def _place(self, X: Float[Array, "N D"], reference: Float[Array, "R D"]) -> Float[Array, "N E"]:
+        return self._on_circles(X - reference[:1])
 
     def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         return draw_waves(key, num_features, 2 * num_columns, lambda _, count: jnp.ones(count))

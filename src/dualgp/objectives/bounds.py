@@ -10,11 +10,16 @@ from jaxtyping import Array, Float
 
 from dualgp._data.dataset import Dataset
 from dualgp._data.row_sums import Rows
+from dualgp._local import dense
+from dualgp._numerics.blas import with_one_blas_thread
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.programs import Program
 from dualgp._sparse.basis import Design
 from dualgp._sparse.terms import AbstractRowTerm, Collapsed, OwnTerm, Tap, Tight, Variational
+from dualgp.gps import JointModel
 from dualgp.likelihoods import AbstractLikelihood
+from dualgp.parameters import freeze_inside
+from dualgp.row_posteriors import ExactPosterior
 from dualgp.variational_families import AbstractVariationalFamily, DualVariationalGaussian
 
 
@@ -71,6 +76,47 @@ def collapsed_elbo(q: AbstractVariationalFamily, data: Dataset) -> Float[Array, 
     if isinstance(tap := q.stored_nodes()[0], Tap):
         return tap.answer(q, data, Collapsed())
     return _computed(q.split()[1], data, Collapsed(), True)
+
+
+def log_marginal_likelihood(model: JointModel, data: Dataset) -> Float[Array, ""]:
+    """The exact log evidence for Gaussian noise, without parameter priors. It is differentiable.
+
+    Args:
+        model: `prior * likelihood`, with a `Gaussian` likelihood.
+        data: All of the rows, up to 10,000.
+
+    Example:
+        >>> import jax, dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian(1.0)
+        >>> data = gp.Dataset([0.5], [0.0])
+        >>> print(f"{gp.objectives.log_marginal_likelihood(model, data):.3f}")  # -log(4π) / 2
+        -1.266
+    """
+    likelihood = check_joint_model("log_marginal_likelihood", model, data).likelihood
+    if not likelihood.is_gaussian:
+        raise TypeError(
+            "log_marginal_likelihood has a closed form for the Gaussian likelihood only, but the "
+            f"model has {type(likelihood).__name__}. The losses of fit_exact bound it."
+        )
+    dense.require_size("log_marginal_likelihood", data.n, likelihood.num_latents)
+    return with_one_blas_thread(_evidence, data.n, model, data)
+
+
+_evidence = compiled(lambda model, data: dense.evidence(paramax.unwrap(model), Rows.of(data)))
+
+
+def check_joint_model(caller: str, model: JointModel, data: Dataset) -> ExactPosterior:
+    """Raise unless `model` can be conditioned on all of `data`, and give it before it has been."""
+    if not isinstance(freeze_inside(model), JointModel):
+        raise TypeError(f"{caller} takes prior * likelihood, but got {type(model).__name__}.")
+    if not isinstance(data, Dataset):
+        raise TypeError(f"{caller} takes a dualgp.Dataset(X, y), but got {type(data).__name__}.")
+    require_full_data(caller, data)
+    q = ExactPosterior.before(model, data)
+    q._open_model().check_columns(q.num_columns)
+    q.check_data(data)
+    return q
 
 
 def row_sum(

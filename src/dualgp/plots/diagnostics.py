@@ -11,9 +11,8 @@ from scipy.special import ndtri
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import ArrayLike, as_float
 from dualgp.likelihoods import Binomial, Predictive
-from dualgp.objectives.bounds import check_model_and_data
 from dualgp.plots.common import SEED, axes_or_new, literal, num_classes, with_legend
-from dualgp.variational_families import AbstractVariationalFamily as Family
+from dualgp.prediction.fitted import AbstractFittedModel, predictive_for, require_fitted
 
 
 def history(losses: ArrayLike | Mapping, *, ax: Axes | None = None) -> Axes:
@@ -54,7 +53,7 @@ def history(losses: ArrayLike | Mapping, *, ax: Axes | None = None) -> Axes:
 
 
 def calibration(
-    q: Family, data: Dataset, *, label: object = "Model", ax: Axes | None = None
+    q: AbstractFittedModel, data: Dataset, *, label: object = "Model", ax: Axes | None = None
 ) -> Axes:
     """How often held-out `data` does what `q` predicts; a calibrated model is on the diagonal.
 
@@ -62,21 +61,22 @@ def calibration(
     coverage of each central interval. Bars and bands show 95% sampling error.
 
     Args:
-        q: A variational family.
+        q: Any fitted model.
         data: Rows that it was not trained on.
         label: Its legend entry, for comparing several models on one `ax`.
         ax: Where to draw.
     """
-    check_model_and_data(q, data, "data")
+    require_fitted(q)
+    q.check_data(data)
     likelihood, y = q.likelihood, np.asarray(data.y)
     weights = np.ones(data.n) if data.weights is None else np.asarray(data.weights)
-    options = {"trials": y[:, 1]} if isinstance(likelihood, Binomial) else {}
-    predictive = q.predict_y(data.X, offset=data.offset, **options)
+    predictive = predictive_for(data, likelihood, *q.marginals(data.X))
     ax = axes_or_new(ax)
     if not any(line.get_label() == "Calibrated" for line in ax.lines):
         ax.plot([0, 1], [0, 1], color="0.5", linestyle="--", lw=1, label="Calibrated")
     draw = _reliability if num_classes(likelihood) else _coverage
-    draw(ax, predictive, y[:, :1] if options else y, weights, literal(label))
+    outcomes = y[:, :1] if isinstance(likelihood, Binomial) else y
+    draw(ax, predictive, outcomes, weights, literal(label))
     ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
     ax.legend(loc="upper left", frameon=False, fontsize="small")
     return ax

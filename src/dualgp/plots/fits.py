@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import jax
 import numpy as np
+import paramax
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from scipy.special import ndtri
@@ -12,17 +13,16 @@ from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import ArrayLike, Integer, check_inputs, require, require_count
 from dualgp.distributions import Marginals
 from dualgp.likelihoods import LOG_LINKED, Binomial, Gaussian, Predictive, StudentT
-from dualgp.objectives.bounds import require_family
 from dualgp.plots import common
 from dualgp.plots.common import axes_or_new, legend_names, num_classes, palette, with_legend
-from dualgp.variational_families import AbstractVariationalFamily as Family
+from dualgp.prediction.fitted import AbstractFittedModel, require_fitted
 
 _MOST_POINTS = 5000
 _INDUCING: dict = {"marker": "^", "color": "black", "linestyle": "", "label": "Inducing inputs"}
 
 
 def fit(
-    q: Family,
+    q: AbstractFittedModel,
     data: Dataset | None = None,
     *,
     X: ArrayLike | None = None,
@@ -34,7 +34,7 @@ def fit(
     """A model of one input column: its predictive mean and interval, data and inducing inputs.
 
     Args:
-        q: A variational family.
+        q: Any fitted model.
         data: A `Dataset` to draw under the fit.
         X: Where to predict. The default spans the data, or else the inducing inputs.
         level: The probability inside the band.
@@ -79,13 +79,16 @@ def fit(
         ax.update_datalim([(x[0], 0), (x[0], 1)])
         ax.set_yticks(np.linspace(0, 1, 6))
     limits = np.add([x[0], x[-1]], 0 if x[-1] > x[0] else [-1, 1])
-    ax.plot(Z, np.full(len(Z), 0.015), ms=4, transform=ax.get_xaxis_transform(), **_INDUCING)
+    if len(Z):
+        ax.plot(Z, np.full(len(Z), 0.015), ms=4, transform=ax.get_xaxis_transform(), **_INDUCING)
     ax.margins(y=0.07)
     ax.set(xlim=limits, xlabel="x", ylabel=f"P({names[1]})" if classes == 2 else quantity)
     return with_legend(ax)
 
 
-def _curves(q: Family, x: np.ndarray, data: Dataset | None, level: float, latent: bool) -> tuple:
+def _curves(
+    q: AbstractFittedModel, x: np.ndarray, data: Dataset | None, level: float, latent: bool
+) -> tuple:
     """The curves `(K, N)`, their band `(lower, upper, meaning)` if any, and the axis label."""
     likelihood = q.likelihood
     marginals = Marginals(*q.marginals(x))
@@ -111,7 +114,7 @@ def _curves(q: Family, x: np.ndarray, data: Dataset | None, level: float, latent
 
 
 def surface(
-    q: Family,
+    q: AbstractFittedModel,
     data: Dataset | None = None,
     *,
     output: Integer | None = None,
@@ -121,7 +124,7 @@ def surface(
     """A model of two input columns: its class probabilities or predictive mean.
 
     Args:
-        q: A variational family.
+        q: Any fitted model.
         data: A `Dataset` to draw on top.
         output: The class or output to show. By default, several classes each colour the region
             where they are likeliest, more strongly where they are more certain.
@@ -162,7 +165,8 @@ def surface(
     for k in range(classes):
         members = np.empty((0, 2)) if data is None else inputs[y[:, 0] == k]
         ax.scatter(*members.T, color=colours[k], label=names[k], **dots)
-    ax.plot(*Z.T, ms=6, mec="white", mew=0.6, zorder=4, **_INDUCING)
+    if len(Z):
+        ax.plot(*Z.T, ms=6, mec="white", mew=0.6, zorder=4, **_INDUCING)
     ax.set(xlim=spans[0], ylim=spans[1], xlabel="x[0]", ylabel="x[1]")
     return with_legend(ax)
 
@@ -172,18 +176,19 @@ def _boundary(ax: Axes, grid: tuple, margin: np.ndarray) -> None:
         ax.contour(*grid, margin, [0], colors="0.3", linewidths=0.8)
 
 
-def _frame(q: Family, data: Dataset | None, num_columns: int) -> tuple:
+def _frame(q: AbstractFittedModel, data: Dataset | None, num_columns: int) -> tuple:
     """The inducing inputs, and the range to draw for each column."""
-    require_family(q)
+    require_fitted(q)
     if data is not None:
         q.check_data(data)
-    Z = np.asarray(q.sparse_model().Z)
+    Z = np.asarray(paramax.unwrap(getattr(q, "inducing_inputs", np.empty((0, q.num_columns)))))
     if Z.shape[1] != num_columns:
         raise ValueError(
             f"q has {Z.shape[1]} input column(s), but this plot needs {num_columns}. plots.fit "
             "draws one, plots.surface draws two, and plots.calibration takes any number."
         )
-    return Z, common.padded(Z if data is None else np.asarray(data.X))
+    shown = paramax.unwrap(getattr(q, "inputs", Z)) if data is None else data.X
+    return Z, common.padded(np.asarray(shown))
 
 
 def _expected(predictive: Predictive) -> np.ndarray:

@@ -34,7 +34,9 @@ from dualgp.prediction.joint import LatentGaussian
 from dualgp.prediction.samples import (
     DEFAULT_NUM_FEATURES,
     FunctionSamples,
+    at_inputs,
     latents_last,
+    per_call,
     sample_functions,
 )
 
@@ -145,8 +147,10 @@ def _diagonalise(conditioned: ConditionedPosterior) -> Diagonalised:
     return Diagonalised(basis.sparse, whitener, vecmat(posterior.mean, axes), 1 - variances)
 
 
-def _direct_marginals(conditioned: ConditionedPosterior, X: Float[Array, "N D"]) -> tuple:
-    projection = conditioned.basis.project(Rows.at(X))
+def _direct_marginals(
+    conditioned: ConditionedPosterior, X: Array, near: Array | None = None
+) -> tuple:
+    projection = conditioned.basis.project(Rows.at(X).with_state(near))
     moments = conditioned.posterior.marginals(projection)
     return _for_users(moments.mean, moments.variance, projection.variance)
 
@@ -167,13 +171,13 @@ def _for_users(mean: Array, variance: Array, prior_variance: Array) -> tuple[Arr
 
 
 def _row_map(conditioned: ConditionedPosterior, diagonalise: bool) -> Callable:
-    sparse = conditioned.basis.sparse
+    basis, chunk = conditioned.basis, conditioned.basis.chunk
     # A trace would diagonalise in every call, and repeated eigenvalues have no derivative.
-    if diagonalise and not is_tracing():
-        row_map = RowMap(_diagonal_marginals, _diagonalise(conditioned), sparse.chunk)
+    if diagonalise and basis.can_diagonalise and not is_tracing():
+        row_map = RowMap(_diagonal_marginals, _diagonalise(conditioned), chunk)
     else:
-        row_map = RowMap(_direct_marginals, conditioned, sparse.chunk)
-    return functools.partial(row_map.at, sparse.Z.shape[1], conditioned.input_names)
+        row_map = RowMap(_direct_marginals, conditioned, chunk, per_call=per_call(basis, chunk))
+    return at_inputs(row_map, basis, conditioned.input_names)
 
 
 _fastest_map = once_per_object(functools.partial(_row_map, diagonalise=True))

@@ -92,10 +92,10 @@ class LatentGaussian(Module):
 
 def _covariance(latent: LatentGaussian) -> Float[Array, "L N N"]:
     basis, posterior = latent.basis, latent.posterior
-    projection = basis.project(Rows.at(latent.X))
-    whitened, spread = projection.whitened, posterior.spread(projection)
-    prior = basis.sparse.prior.gram(latent.X)
-    return symmetrise(prior - whitened.mT @ whitened + spread.mT @ spread)
+    rows = Rows.at(latent.X).with_state(jnp.asarray(basis.locate(latent.X)))
+    projection = basis.project(rows)
+    spread = posterior.spread(projection)
+    return symmetrise(basis.residual_covariance(rows, projection) + spread.mT @ spread)
 
 
 def _factor(latent: LatentGaussian) -> Cholesky:

@@ -38,6 +38,7 @@ class FunctionSamples(Module):
         inducing_features: Those at the inducing inputs, whitened, with one for each jitter term.
         feature_weights: Each sample's weights on the features.
         inducing_values: Each sample's draw of `v`.
+        key: Fixes the noise of a neighbour model's training rows.
         input_names: As for `q`.
 
     Example:
@@ -56,6 +57,7 @@ class FunctionSamples(Module):
     inducing_features: Float[Array, "K M F"]
     feature_weights: Float[Array, "L S F"]
     inducing_values: Float[Array, "L S M"]
+    key: Array
     input_names: Names = eqx.field(static=True, default=None)
 
     def __call__(self, X: ArrayLike) -> Float[Array, "S N *L"]:
@@ -84,38 +86,58 @@ def _draw(
         kernel.sample_features(own_key, num_features, Z.shape[1])
         for kernel, own_key in zip(prior.kernels, keys, strict=True)
     )
-    jitter = (prior.jitter**0.5 * jnp.sqrt(prior.typical_variance(Z)))[..., None] * jnp.eye(len(Z))[
-        None
-    ]
-    at_inducing = jnp.concatenate([jnp.stack([each(Z) for each in features]), jitter], axis=-1)
-    width = at_inducing.shape[-1]
-    normal = jax.random.normal(noise_key, (basis.sparse.num_latents, num_samples, width + len(Z)))
-    weights, noise = jnp.split(normal, [width], axis=-1)
-    values = posterior.mean[:, None] + noise @ posterior.root
-    return FunctionSamples(basis, features, basis.factor.inverse @ at_inducing, weights, values)
+    parts = (
+        jnp.stack([each(Z) for each in features]),
+        basis.noise_stddev()[:, None] * jnp.eye(len(Z)),
+    )
+    at_inducing = jnp.concatenate([basis.whiten(part) for part in parts], axis=-1)
+    width, root = at_inducing.shape[-1], posterior.root
+    shape = basis.sparse.num_latents, num_samples, width + root.shape[1]
+    weights, noise = jnp.split(jax.random.normal(noise_key, shape), [width], axis=-1)
+    values = posterior.mean[:, None] + noise @ root
+    row_key = jax.random.fold_in(noise_key, 1)
+    return FunctionSamples(basis, features, at_inducing, weights, values, row_key)
 
 
-def _evaluate(samples: FunctionSamples, X: Float[Array, "N D"]) -> Float[Array, "S N *L"]:
-    sparse, projection = samples.basis.sparse, samples.basis.project(Rows.at(X))
-    features = jnp.stack([each(X) for each in samples.features])
+def _evaluate(samples: FunctionSamples, X: Array, near: Array | None = None) -> Array:
+    basis, rows = samples.basis, Rows.at(X).with_state(near)
+    sparse, projection = basis.sparse, basis.project(rows)
+    features = basis.filtered(
+        lambda X: jnp.stack([each(X) for each in samples.features]), rows, projection
+    )
     features = jnp.pad(features, ((0, 0), (0, 0), (0, len(sparse.Z))))
     # The barrier keeps the transpose out of the product, which would then take a slower route.
     by_row = jax.lax.optimization_barrier(projection.whitened.mT)
     unexplained = features - matmul(by_row, samples.inducing_features)
+    noise, noise_variance = basis.row_noise(
+        samples.key, samples.inducing_values.shape[1], projection
+    )
     floor = _ROUNDING * (projection.variance + sparse.prior.typical_variance(sparse.Z))
-    ratio = (non_negative(projection.residual) + floor) / (jnp.sum(unexplained**2, -1) + floor)
+    wanted = non_negative(projection.residual - noise_variance) + floor
+    ratio = wanted / (jnp.sum(unexplained**2, -1) + floor)
     residual = jnp.sqrt(ratio)[:, None] * matmul_transposed(samples.feature_weights, unexplained)
     explained = projection.mean[:, None] + samples.inducing_values @ projection.whitened
-    return latents_last(explained + residual)
+    return latents_last(explained + residual + noise)
 
 
 @once_per_object
 def _evaluator(samples: FunctionSamples) -> Callable:
     num_latents, num_samples, width = samples.feature_weights.shape
     per_row = len(samples.features) * width + num_latents * num_samples
-    chunk = bucket_size(chunk_size(1, per_row))
-    row_map = RowMap(_evaluate, samples, chunk, axis=1)
-    return functools.partial(row_map.at, samples.basis.sparse.Z.shape[1], samples.input_names)
+    chunk = bucket_size(chunk_size(1, per_row * (1 + samples.basis.num_neighbours)))
+    row_map = RowMap(_evaluate, samples, chunk, axis=1, per_call=per_call(samples.basis, chunk))
+    return at_inputs(row_map, samples.basis, samples.input_names)
+
+
+def per_call(basis: Basis, chunk: int) -> int:
+    """A search for neighbours has a fixed cost, so it takes many chunks of rows at a time."""
+    return 2**11 if basis.num_neighbours else chunk
+
+
+def at_inputs(row_map: RowMap, basis: Basis, names: Names) -> Callable:
+    """`row_map` on a user's inputs, and on their neighbours if `basis` has any."""
+    locate = None if type(basis).locate is Basis.locate else basis.locate
+    return functools.partial(row_map.at, basis.sparse.Z.shape[1], names, locate)
 
 
 def latents_last(values: Float[Array, "L ..."]) -> Float[Array, "..."]:

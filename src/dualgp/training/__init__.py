@@ -3,6 +3,7 @@
 from dualgp.training.fitting import fit, fit_ep, fit_lbfgs, fit_natgrads
 from dualgp.training.loop import TrainingDiverged, TrainingInterrupted
 from dualgp.training.monitor import Progress
+from dualgp.training.row_fitting import fit_exact, fit_neighbours
 from dualgp.training.sources.streams import StreamWarning
 from dualgp.training.steps.gradient import GradientStep
 from dualgp.training.steps.natural import NaturalGradientStep
@@ -17,7 +18,9 @@ __all__ = [
     "TrainingInterrupted",
     "fit",
     "fit_ep",
+    "fit_exact",
     "fit_lbfgs",
     "fit_natgrads",
+    "fit_neighbours",
     "unit_free",
 ]

@@ -13,6 +13,7 @@ from dualgp._data.dataset import Dataset
 from dualgp._inference.power_ep import EPSolver
 from dualgp._inference.solvers import AbstractSolver, solver_for
 from dualgp._numerics.arrays import (
+    AnyArray,
     ArrayLike,
     Integer,
     Key,
@@ -317,17 +318,30 @@ def _profile(
 ) -> tuple[Family, Array]:
     require_full_data(caller, data)
     require_unfrozen(model)
-    tolerance = as_float("tolerance", tolerance).reshape(())
-    require("tolerance", tolerance, tolerance >= 0, "non-negative")
     source = _all_rows(data, monitor.devices)
     start = in_units_of(model.for_data(data), data)
     coordinates = Coordinates(start, moves_q=False, unit_free=True)
-    step = LBFGSStep(loss, None, coordinates, solver, tolerance, source.batches.data.n)
+    step = LBFGSStep(
+        loss, None, coordinates, solver, as_tolerance(tolerance), source.batches.data.n
+    )
+    return until_level(caller, step, source, num_iters, monitor)
+
+
+def as_tolerance(tolerance: ArrayLike) -> AnyArray:
+    tolerance = as_float("tolerance", tolerance).reshape(())
+    require("tolerance", tolerance, tolerance >= 0, "non-negative")
+    return tolerance
+
+
+def until_level(
+    caller: str, step: LBFGSStep, source: Resident, num_iters: Integer | None, monitor: Monitor
+) -> tuple[PyTree, Array]:
+    """Train until the step stops by itself."""
     limit = _DEFAULT_ITERATIONS if num_iters is None else require_count("num_iters", num_iters)
     model, history = train(step, source, limit, monitor)
     if num_iters is None and len(history) == limit and not is_tracing():
         message = f"{caller} was still improving after {limit} trials. Pass a larger num_iters."
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     return model, history
 
 

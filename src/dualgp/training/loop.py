@@ -16,12 +16,12 @@ from dualgp._numerics.arrays import AnyArray, is_traced
 from dualgp._numerics.blas import one_blas_thread, with_one_blas_thread
 from dualgp._numerics.jit import compiled
 from dualgp.natural_gradients.step import StepInfo, require_rates
+from dualgp.prediction.fitted import AbstractFittedModel
 from dualgp.training.checkpoints import Run
 from dualgp.training.monitor import Monitor
 from dualgp.training.sources.batches import AbstractBatches, AbstractSource, Resident
 from dualgp.training.sources.devices import Devices
 from dualgp.training.steps.base import AbstractStep
-from dualgp.variational_families.base import AbstractVariationalFamily
 
 NEEDS_THE_HOST = (
     "Callbacks, validation, checkpoints, a mesh and data from disk or a stream need the host, so "
@@ -41,9 +41,7 @@ _BAD_START = (
 
 
 class _Unfinished(BaseException):
-    def __init__(
-        self, message: str, model: AbstractVariationalFamily | None = None, history: Sized = ()
-    ):
+    def __init__(self, message: str, model: AbstractFittedModel | None = None, history: Sized = ()):
         super().__init__(message)
         self.model, self.history, self.iteration = model, history, len(history)
 
@@ -126,9 +124,12 @@ def _train_on_host(
             if window is None:
                 return
             state, info = _run(step, run.state, window, count, devices)
+            if len(info.loss) == 0:
+                if (state := step.renewed(run.state)) is None:
+                    return
+                run.state = state
+                continue
             count = len(info.loss)
-            if count == 0:
-                return
             if num_iters is None:  # With no end in sight, a schedule cannot be checked ahead.
                 require_rates(info.rate, "Every rate in the natgrad_lr schedule")
             stretch = run.state, window
@@ -183,7 +184,7 @@ def _train_traced(
         state, info = _stretch(step, state, batches, np.int64(num_iters), max(num_iters, 1))
         return state, info, step.model(state)
 
-    state, info, model = with_one_blas_thread(run, step.start().num_inducing, step, state, batches)
+    state, info, model = with_one_blas_thread(run, step.factor_size(), step, state, batches)
     last = info.loss[jnp.maximum(state.iteration - 1, 0)]
     is_finite = _is_finite(jnp, (last, step.learned(state)))
     model, last = eqx.error_if(

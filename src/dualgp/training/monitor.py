@@ -17,11 +17,11 @@ from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import Integer, require_count
 from dualgp.io.archive import FilePath
 from dualgp.natural_gradients.step import StepInfo
+from dualgp.prediction.fitted import AbstractFittedModel, predictive_for
 from dualgp.training.checkpoints import Checkpoint, Run, glimpse
 from dualgp.training.sources.batches import AbstractSource
 from dualgp.training.sources.devices import devices_of
 from dualgp.training.steps.base import AbstractStep
-from dualgp.variational_families.base import AbstractVariationalFamily
 
 with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets text.
     import tqdm.auto
@@ -43,7 +43,7 @@ class Progress:
     _build_model: Callable = dataclasses.field(repr=False)
 
     @functools.cached_property
-    def model(self) -> AbstractVariationalFamily:
+    def model(self) -> AbstractFittedModel:
         """The model so far."""
         return self._build_model()
 
@@ -101,7 +101,7 @@ class Monitor:
         self.devices.require_agreement(run.iteration, "all must see the same checkpoint file.")
         return run
 
-    def _score(self, q: AbstractVariationalFamily) -> float:
+    def _score(self, q: AbstractFittedModel) -> float:
         return np.inf if self.validation_data is None else _validation_loss(q, self.validation_data)
 
     def until_check(self, iteration: int) -> int:
@@ -159,6 +159,7 @@ def asks_to_stop(value: object) -> bool:
     return bool(np.result_type(value) == np.bool_ and np.size(value) == 1 and value)
 
 
-def _validation_loss(q: AbstractVariationalFamily, data: Dataset) -> float:
-    log_density = np.asarray(q.predict_y(data.X, offset=data.offset).log_prob(data.y))
+def _validation_loss(q: AbstractFittedModel, data: Dataset) -> float:
+    predictive = predictive_for(data, q.likelihood, *q.marginals(data.X))
+    log_density = np.asarray(predictive.log_prob(data.y))
     return -float(np.average(log_density, weights=data.weights))

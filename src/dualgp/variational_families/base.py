@@ -10,33 +10,26 @@ import paramax
 from jaxtyping import Array, Float, PyTree
 from paramax import AbstractUnwrappable
 
-from dualgp._data.dataset import Dataset
 from dualgp._data.tables import in_order
 from dualgp._numerics.arrays import (
     AnyArray,
     ArrayLike,
-    Integer,
-    Key,
     as_float,
     as_inputs,
     check_inputs,
 )
-from dualgp._numerics.frames import Names, names_of, require_names
+from dualgp._numerics.frames import names_of
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.linalg import symmetrise, vecmat
-from dualgp._numerics.modules import Module
 from dualgp._sparse.basis import Basis, SparseModel
 from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
 from dualgp._sparse.terms import Tap
 from dualgp._sparse.transport import AbstractTransport
-from dualgp.gps import JointModel, Prior
-from dualgp.likelihoods import AbstractLikelihood
-from dualgp.likelihoods.predictive import Predictive
+from dualgp.gps import JointModel
 from dualgp.parameters import Learnable, Real, freeze_inside, is_wrapper, learnable
 from dualgp.prediction.conditioned import ConditionedPosterior
-from dualgp.prediction.joint import LatentGaussian
-from dualgp.prediction.samples import DEFAULT_NUM_FEATURES, FunctionSamples
+from dualgp.prediction.fitted import AbstractFittedModel, conditioned
 
 Own = TypeVar("Own", bound="AbstractVariationalFamily")
 Stored: TypeAlias = tuple[Float[Array, "L M"], Float[Array, "L M M"]]
@@ -47,7 +40,7 @@ _MOST_ENTRIES = 2**28  # In one of the (L, M, M) arrays, of which training holds
 _MOST_INDUCING_VALUES = 2**18
 
 
-class AbstractVariationalFamily(Module):
+class AbstractVariationalFamily(AbstractFittedModel):
     """A model, inducing inputs, and a Gaussian `q(u)` stored as one vector and one matrix.
 
     Every method works on wrapped and on unwrapped models.
@@ -68,9 +61,7 @@ class AbstractVariationalFamily(Module):
             as inducing inputs or training data, or `None`.
     """
 
-    model: JointModel
     inducing_inputs: Learnable = learnable(Real, "inducing_inputs")
-    input_names: Names = eqx.field(static=True, default=None, init=False)
 
     stored_fields: eqx.AbstractClassVar[tuple[str, str]]
     transport: eqx.AbstractClassVar[AbstractTransport]
@@ -100,109 +91,16 @@ class AbstractVariationalFamily(Module):
             setattr(self, name, _with_shape(name, value, shape))
 
     @final
-    def condition(self) -> ConditionedPosterior:
-        """Factorise once, for predicting many times."""
-        return _condition(self)._replace(is_reused=True)
-
-    @final
-    def marginals(self, X: ArrayLike) -> tuple[Float[Array, "N *L"], Float[Array, "N *L"]]:
-        """The latent mean and variance at each row: `(N,)`, or `(N, L)` for several latents.
-
-        Args:
-            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
-        """
-        return _condition(self).marginals(X)
-
-    @final
-    def __call__(self, X: "ArrayLike | AbstractVariationalFamily") -> LatentGaussian | PyTree:
-        """The joint Gaussian over the latent function.
-
-        Args:
-            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
-        """
-        if isinstance(X, AbstractVariationalFamily):
-            return _labels_for(X, self)
-        return _condition(self)(X)
-
-    @final
-    def predict(self, X: ArrayLike) -> LatentGaussian:
-        """`q(X)`, by GPJax's name for it.
-
-        Args:
-            X: As for `marginals`.
-        """
-        return self(X)
-
-    @final
-    def predict_y(
-        self, X: ArrayLike, *, offset: ArrayLike | None = None, **options: ArrayLike
-    ) -> Predictive:
-        """The distribution of new observations.
-
-        Args:
-            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
-            offset: Added to the latent function: one number, or one for each row and latent.
-            **options: For the likelihood, such as the binomial's `trials`.
-        """
-        return _condition(self).predict_y(X, offset=offset, **options)
-
-    @final
-    def sample_functions(
-        self, key: Key, num_samples: Integer, *, num_features: Integer = DEFAULT_NUM_FEATURES
-    ) -> FunctionSamples:
-        """Draws of the latent function, as one callable from `X` to `(num_samples, N)`.
-
-        Args:
-            key: A JAX random key.
-            num_samples: The number of functions.
-            num_features: Random features for the part of the prior that the inducing values leave
-                unexplained. Means and variances are exact with any number.
-        """
-        return _condition(self).sample_functions(key, num_samples, num_features=num_features)
-
-    @final
     def moments(self) -> tuple[Float[Array, "M L"], Float[Array, "*latents M M"]]:
         """The mean and covariance of the inducing values `u`."""
-        return _moments(_condition(self))
+        return _moments(conditioned(self))
 
     @final
     def prior_kl(self) -> Float[Array, ""]:
         """`KL[q(u) || p(u)]`."""
         if isinstance(tap := self.stored_nodes()[0], Tap):
             return tap.answer(self, None, None)
-        return _kl(_condition(self).posterior)
-
-    @final
-    def check_data(self, data: Dataset, name: str = "data") -> None:
-        """Raise unless this model can read `data`.
-
-        Args:
-            data: A `Dataset`. If it and the model both name their inputs, the names must agree.
-            name: What errors call it.
-        """
-        if not isinstance(data, Dataset):
-            raise TypeError(
-                f"{name} must be a dualgp.Dataset(X, y), but got {type(data).__name__}."
-            )
-        require_names(f"{name}.X", data.input_names, self.input_names)
-        if data.X.shape[1] != (expected := self.num_columns):
-            raise ValueError(
-                f"{name}.X has {data.X.shape[1]} columns, but inducing_inputs has {expected}. "
-                "Give both the same columns."
-            )
-        self._open_model().check_observations(data)
-
-    @final
-    def for_data(self: Own, data: Dataset) -> Own:
-        """This model, ready to learn from `data`, whose `input_names` it takes if it has none.
-
-        A part that was frozen whole comes back with its parameters frozen one by one.
-
-        Args:
-            data: A `Dataset` that has passed `check_data`.
-        """
-        names = self.input_names or data.input_names
-        return self._replace(model=self._open_model(), input_names=names)
+        return _kl(conditioned(self).posterior)
 
     @final
     def checked_inducing_inputs(self, value: Value) -> Array | AbstractUnwrappable:
@@ -219,16 +117,6 @@ class AbstractVariationalFamily(Module):
             Z = as_inputs("inducing_inputs", in_order("inducing_inputs", value, self.input_names))
         _check_size(len(Z), self.likelihood.num_latents)
         return value if isinstance(value, AbstractUnwrappable) else Z
-
-    @property
-    def likelihood(self) -> AbstractLikelihood:
-        """The model's likelihood. Any frozen parameters in it stay frozen."""
-        return freeze_inside(freeze_inside(self.model).likelihood)
-
-    @property
-    def prior(self) -> Prior:
-        """The model's prior. Any frozen parameters in it stay frozen."""
-        return freeze_inside(freeze_inside(self.model).prior)
 
     @property
     def num_inducing(self) -> int:
@@ -324,8 +212,10 @@ class AbstractVariationalFamily(Module):
     def stored_prior(self) -> tuple[AnyArray, AnyArray]:
         """What `stored` gives when `q(u)` is the prior."""
 
-    def _open_model(self) -> JointModel:
-        return freeze_inside(self.model)._replace(prior=self.prior, likelihood=self.likelihood)
+    def _factorised(self) -> tuple[Basis, Posterior]:
+        self.stored()  # A loss that is being read trips over its tap here, before any work is done.
+        basis = self.sparse_model().factorise()
+        return basis, self.posterior(basis)
 
     def _zeros(self) -> tuple[np.ndarray, np.ndarray]:
         size, count = self.num_inducing, self.likelihood.num_latents
@@ -336,30 +226,14 @@ Family = TypeVar("Family", bound=AbstractVariationalFamily)
 
 
 @compiled
-def _condition(q: AbstractVariationalFamily) -> ConditionedPosterior:
-    q.stored()  # A loss that is being read trips over its tap here, before any work is traced.
-    basis = q.sparse_model().factorise()
-    return ConditionedPosterior(basis, q.posterior(basis), input_names=q.input_names)
-
-
-@compiled
-def _moments(conditioned: ConditionedPosterior) -> tuple[Array, AnyArray]:
-    sparse, lower = conditioned.basis.sparse, conditioned.basis.factor.lower
-    root = conditioned.posterior.root @ lower.mT
-    mean = sparse.mean(sparse.Z) + vecmat(conditioned.posterior.mean, lower.mT)
+def _moments(given: ConditionedPosterior) -> tuple[Array, AnyArray]:
+    sparse, lower = given.basis.sparse, given.basis.factor.lower
+    root = given.posterior.root @ lower.mT
+    mean = sparse.mean(sparse.Z) + vecmat(given.posterior.mean, lower.mT)
     return mean.T, _for_users(symmetrise(root.mT @ root))
 
 
 _kl = compiled(Posterior.kl)
-
-
-def _labels_for(params: PyTree, labels: PyTree) -> PyTree:
-    """`optax.partition` takes a model of labels for a function, and calls it on the parameters."""
-    by_path = dict(jax.tree.leaves_with_path(labels))
-    return jax.tree.map_with_path(
-        lambda path, _: next(label for own, label in by_path.items() if path[: len(own)] == own),
-        params,
-    )
 
 
 def _check_size(num_inducing: int, num_latents: int) -> None:

@@ -1,7 +1,7 @@
 """What every step is: `step(state, batch) -> (state, info)`, where a state is only arrays."""
 
 import abc
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from dualgp._numerics.jit import compiled
 from dualgp._numerics.modules import Module
 from dualgp.natural_gradients.step import StepInfo
 from dualgp.objectives.losses import Loss, Objective, read_loss
+from dualgp.prediction.fitted import AbstractFittedModel
 from dualgp.variational_families.base import AbstractVariationalFamily
 
 
@@ -35,7 +36,7 @@ class Reader:
         self.objective, self.first = objective, _shape_of(example)
         self.losses: dict[tuple, Loss] = {}
 
-    def read(self, q: AbstractVariationalFamily, batch: Dataset) -> Loss:
+    def read(self, q: PyTree, batch: Dataset) -> Loss:
         loss = self.losses.get(_shape_of(batch)) or read_loss(self.objective, q, batch)
         return loss if is_tracing() else self.losses.setdefault(_shape_of(batch), loss)
 
@@ -63,13 +64,15 @@ class AbstractStep(Module, Generic[State]):
             batch: The rows to step on. Give a mini-batch its `n_total`.
         """
         require_names("batch.X", batch.input_names, self.start().input_names)
+        if batch.noise_stddev is not None:
+            self.start().check_data(batch, "batch")
         step = self
         if self.reader is not None:
             is_new = _shape_of(batch) != self.reader.first
             step = self.fixed(self.reader.read(self.start(), batch) if is_new else None)
-        return with_one_blas_thread(_advance, self.start().num_inducing, step, state, batch)
+        return with_one_blas_thread(_advance, self.factor_size(), step, state, batch)
 
-    def model(self, state: State) -> AbstractVariationalFamily:
+    def model(self, state: State) -> AbstractFittedModel:
         """The model so far.
 
         Args:
@@ -85,11 +88,18 @@ class AbstractStep(Module, Generic[State]):
         """Whether further steps from `state` would gain nothing."""
         return False
 
+    def renewed(self, state: State) -> State | None:
+        """Called on the host once `state` is done: one to go on from, if there is more to gain."""
+
+    def factor_size(self) -> int:
+        """The size of the matrices that a step factorises."""
+        return cast(AbstractVariationalFamily, self.start()).num_inducing
+
     def warn_if_unfinished(self, state: State) -> None:
         """Called on the last state of a run that was not interrupted."""
 
     @abc.abstractmethod
-    def start(self) -> AbstractVariationalFamily:
+    def start(self) -> AbstractFittedModel:
         """The model before training."""
 
     @abc.abstractmethod

@@ -5,6 +5,7 @@ import warnings
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
@@ -16,11 +17,13 @@ from dualgp._numerics.arrays import AnyArray
 from dualgp._sparse.sites import Sites
 from dualgp.natural_gradients.ascent import Ascent
 from dualgp.natural_gradients.step import StepInfo
+from dualgp.prediction.fitted import AbstractFittedModel
 from dualgp.training.steps.base import AbstractState, AbstractStep, plain_info
 from dualgp.training.steps.coordinates import Coordinates
 from dualgp.variational_families.base import AbstractVariationalFamily
 
-_LBFGS = optax.scale_by_lbfgs(memory_size=30)
+_MEMORY = 30
+_LBFGS = optax.scale_by_lbfgs(memory_size=_MEMORY)
 _WINDOW = 10  # Progress is judged over this many trials.
 _LARGEST_MOVE = 1.0  # In unit-free coordinates: a factor of e, or an inducing input's spacing.
 _SEARCHING, _POLISHING, _DONE = range(3)
@@ -67,7 +70,7 @@ class LBFGSStep(AbstractStep[LBFGSState]):
 
     def advance(self, state: LBFGSState, batch: Dataset) -> tuple[LBFGSState, StepInfo]:
         count, scale, best = Rows.of(batch).weight.sum(), self.loss.scale(batch), state.best
-        is_first, is_polish = state.iteration == 0, state.phase == _POLISHING
+        is_first, is_polish = jnp.isinf(best.loss), state.phase == _POLISHING
         move = jnp.where(is_polish, 0.0, state.step_size) * state.direction
         enough = self.tolerance * scale * count
         # The sites need only be converged well within the progress that a trial can make.
@@ -104,7 +107,7 @@ class LBFGSStep(AbstractStep[LBFGSState]):
                 stacklevel=5,
             )
 
-    def start(self) -> AbstractVariationalFamily:
+    def start(self) -> AbstractFittedModel:
         return self.coordinates.start
 
     def learned(self, state: LBFGSState) -> PyTree:
@@ -122,7 +125,7 @@ class LBFGSStep(AbstractStep[LBFGSState]):
     ) -> Point:
         tree = self._unravel(params)
         basis = self.coordinates.sparse_model(tree).factorise()
-        ascent = Ascent(self.loss, self.start(), basis, batch)
+        ascent = Ascent(self.loss, self.coordinates.start, basis, batch)
         solution = self.solver.solve(ascent, warm_start, accuracy, max_steps)
         loss, gradient = self.coordinates.loss(tree, ascent, solution.bound, solution.gradient)
         loss, flat = (self.loss.scale(batch) * part for part in (loss, _flatten(gradient)))
@@ -132,20 +135,37 @@ class LBFGSStep(AbstractStep[LBFGSState]):
         """The direction, step size and memory after moving to `new`."""
         if new.params.size == 0:
             return state.direction, state.step_size, state.memory
-        old, is_first = state.best, state.iteration == 0
+        old, is_first, memory = state.best, state.memory.count == 0, state.memory
+        # After a restart there is no new secant, so the last one is given again.
+        last, is_restart = memory.count - 2, jnp.isinf(old.loss)
+        secant = (
+            memory.diff_params_memory[last % _MEMORY],
+            memory.diff_updates_memory[last % _MEMORY],
+        )
+        again = memory._replace(params=new.params - secant[0], updates=new.gradient - secant[1])
         is_convex = jnp.vdot(new.params - old.params, new.gradient - old.gradient) > 0
-        ascent, memory = _LBFGS.update(new.gradient, state.memory, new.params)
+        ascent, memory = _LBFGS.update(new.gradient, _select(is_restart, again, memory), new.params)
         # With no memory yet, the length of the step is the one thing that the scale could change.
         first = new.gradient / jnp.maximum(scale, jnp.linalg.norm(new.gradient))
         ascent = jnp.where(is_first, first, ascent)
         # Without positive curvature L-BFGS has nothing to learn: keep going, twice as far.
         onward = 2 * state.step_size * state.direction
-        direction, memory = _select(is_convex | is_first, (-ascent, memory), (onward, state.memory))
+        direction, memory = _select(
+            is_convex | is_restart, (-ascent, memory), (onward, state.memory)
+        )
         steepest = -new.gradient * jnp.linalg.norm(direction) / jnp.linalg.norm(new.gradient)
         is_downhill = jnp.vdot(direction, new.gradient) < 0
         direction = jnp.nan_to_num(jnp.where(is_downhill, direction, steepest))
         memory = memory._replace(params=new.params, updates=new.gradient)
         return direction, jnp.minimum(1.0, _LARGEST_MOVE / jnp.abs(direction).max()), memory
+
+
+def restarted(state: LBFGSState) -> LBFGSState:
+    """For a loss that has changed a little: the best point is evaluated again."""
+    unknown = np.full(_WINDOW, np.inf)
+    where = lambda s: (s.best.loss, s.direction, s.recent_losses, s.phase)  # noqa: E731
+    fresh = unknown[0], np.zeros(state.direction.shape), unknown, np.int64(_SEARCHING)
+    return eqx.tree_at(where, state, jax.device_put(fresh))
 
 
 def _flatten(tree: PyTree) -> Array:

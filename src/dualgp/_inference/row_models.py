@@ -1,0 +1,176 @@
+"""Condition the exact and the neighbour model on their rows, at given hyperparameters."""
+
+import warnings
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+from jaxtyping import Array, PyTree
+
+from dualgp._data.dataset import Dataset
+from dualgp._data.row_sums import Rows
+from dualgp._inference.row_sites import Round, settle, settle_dense, unsettled
+from dualgp._local import conditional, dense, neighbours
+from dualgp._local.layout import Layout, random_order, sample_ranks
+from dualgp._local.observations import Observations, Settled, observe
+from dualgp._numerics.arrays import is_traced
+from dualgp._numerics.jit import compiled
+from dualgp._sparse.basis import SparseModel
+from dualgp._sparse.sites import RowSites
+from dualgp.gps import JointModel
+from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
+
+_SAMPLED_ROWS, _OUTLIERS, _MOST_AUDITS = 2048, 256, 3
+_MISSED = 0.05  # Nats a row: three standard errors of the sample's loss.
+_EXACT = np.float64(1e-17)  # Nats a row: sites this close to their fixed point are at it.
+_CLOSE = np.float64(1e-5)
+_LAST_ROW_VISITS = 50_000  # A small model can afford the sweeps that take it to rounding error.
+
+_unwrap = compiled(paramax.unwrap)
+
+
+def _rows(model: JointModel, data: Dataset, settled: Settled | None) -> Rows:
+    if settled is None and not model.likelihood.is_gaussian:
+        settled = unsettled(data.n, model.likelihood.num_latents)
+    return Rows.of(data).with_state(settled)
+
+
+def exact_posterior(model: JointModel, data: Dataset, settled: Settled | None) -> ExactPosterior:
+    """`settled` is where the sweeps start, for a likelihood that needs them."""
+    seen, value, remaining = _condition_exactly(model, data, settled)
+    _check(value, remaining, data.n)
+    return ExactPosterior(model, jnp.asarray(data.X, float), seen.target, seen.root).for_data(data)
+
+
+@compiled
+def _condition_exactly(model: JointModel, data: Dataset, settled: Settled | None) -> tuple:
+    model = paramax.unwrap(model)
+    rows = _rows(model, data, settled)
+    settled, remaining = settle_dense(model, rows, jnp.asarray(_EXACT * data.n), jnp.asarray(300))
+    rows = rows.with_state(settled)
+    return observe(model.likelihood, rows), dense.evidence(model, rows), remaining
+
+
+class Neighbourhoods:
+    """The host's part of a neighbour fit: it searches again as the kernel's metric changes."""
+
+    def __init__(self, data: Dataset, num_neighbours: int, num_inducing: int):
+        self.data, self.X = data, np.asarray(data.X, float)
+        self.order = random_order(self.X, np.asarray(data.y, float))
+        self.num_neighbours, self.num_inducing = num_neighbours, min(num_inducing, data.n)
+        self.count = min(num_neighbours, data.n - 1)
+        self._last: tuple = None, None, None  # A round, a model, and what `_condition` gave.
+
+    def first_round(self, model: JointModel, audit: PyTree = None) -> Round:
+        """`audit` is the outliers that an earlier attempt missed, and the number of attempts."""
+        outliers, audits = audit or (np.full(_OUTLIERS, -1), 0)
+        settled, shape = None, (self.data.n, model.likelihood.num_latents)
+        if not model.likelihood.is_gaussian:
+            zeros = jax.device_put(np.zeros(shape))
+            settled = Settled(RowSites(zeros, zeros), zeros, zeros)
+        mean, zero = np.zeros((shape[1], max(self.num_inducing, 1))), np.int64(0)
+        progress = np.float64(np.inf), zero, np.int64(audits)
+        blank = Round(*jax.device_put((zero, zero, zero, settled, outliers, mean, *progress)))
+        return self._drawn(model, blank, sweeps=12)
+
+    def next_round(
+        self, model: JointModel, last: Round, losses: np.ndarray, enough: float
+    ) -> Round | None:
+        """The round after one with these `losses`, unless `enough` nats can no longer be gained."""
+        # Each round has other neighbours to adapt to, so a gain within it need not be progress.
+        stalls = 0 if losses.min() < float(last.record) - enough else int(last.stalls) + 1
+        if np.ptp(losses) <= enough or stalls >= 2:
+            return None
+        record, count = jax.device_put(
+            (np.minimum(losses.min(), float(last.record)), np.int64(stalls))
+        )
+        return self._drawn(model, last._replace(record=record, stalls=count), sweeps=3)
+
+    def posterior(self, model: JointModel, last: Round) -> NeighbourPosterior:
+        _, seen, (value, sites), _, remaining = self._on_all_rows(model, last)
+        _check(value, remaining, self.data.n)
+        arrays = jax.device_put(self.X), seen.target, seen.root, last.Z, sites.vector, sites.matrix
+        return NeighbourPosterior(model, *arrays, self.num_neighbours).for_data(self.data)
+
+    def audit(self, model: JointModel, last: Round) -> tuple[np.ndarray, int] | None:
+        """For `first_round`, if the sample has missed some rows that decide the loss.
+
+        A few repeated inputs that disagree can be all that keeps Gaussian noise from vanishing.
+        """
+        if (
+            last.settled is not None
+            or self.data.n <= _SAMPLED_ROWS
+            or int(last.audits) >= _MOST_AUDITS
+        ):
+            return None
+        errors = np.asarray(self._on_all_rows(model, last)[3])
+        sampled = (
+            np.asarray(last.weight) @ errors[np.argsort(self.order)[np.asarray(last.index)[:, -1]]]
+        )
+        if errors.sum() - sampled <= 2 * _MISSED * self.data.n:
+            return None
+        return np.sort(np.argpartition(-errors, _OUTLIERS)[:_OUTLIERS]), int(last.audits) + 1
+
+    def _drawn(self, model: JointModel, last: Round, sweeps: int) -> Round:
+        """`last`, with its neighbours, inducing inputs and sites renewed for `model`."""
+        layout = Layout(_unwrap(model).prior, self.X, self.order)
+        ranks, weight = sample_ranks(self.data.n, _SAMPLED_ROWS, np.asarray(last.outliers))
+        fresh = {"index": layout.blocks(ranks, self.count), "weight": weight}
+        fresh["Z"] = layout.inducing_inputs(self.num_inducing)
+        last = last._replace(**jax.device_put(fresh))
+        if last.settled is None:
+            return last
+        return last._replace(settled=self._condition(model, last, layout, _CLOSE, sweeps)[0])
+
+    def _on_all_rows(self, model: JointModel, last: Round) -> tuple:
+        """An audit that ends the fit has already done the work of its last pass."""
+        if self._last[0] is not last or not eqx.tree_equal(self._last[1], model):
+            layout = Layout(_unwrap(model).prior, self.X, self.order)
+            sweeps = int(np.clip(_LAST_ROW_VISITS / self.data.n, 4, 300))
+            self._last = last, model, self._condition(model, last, layout, _EXACT, sweeps)
+        return self._last[2]
+
+    def _condition(
+        self, model: JointModel, last: Round, layout: Layout, tolerance: np.float64, sweeps: int
+    ) -> tuple:
+        blocks = layout.blocks(np.arange(self.data.n), self.count)
+        others = None if last.settled is None else layout.others(self.count)
+        limits = tolerance * self.data.n, np.int64(sweeps)
+        return _condition_locally(model, last, self.data, blocks, others, limits)
+
+
+@compiled
+def _condition_locally(
+    model: JointModel, last: Round, data: Dataset, blocks: Array, others: PyTree, limits: tuple
+) -> tuple:
+    """The sites, their observations, their tie, each block's squared error, and the nats to go."""
+    model, settled, remaining = paramax.unwrap(model), last.settled, jnp.zeros(())
+    basis, rows = conditional.factorise(SparseModel(model, last.Z)), Rows.of(data)
+
+    def tied(seen: Observations, mean: Array | None = None) -> tuple:
+        return conditional.tie(basis, rows.X, seen, blocks, jnp.ones(data.n), mean)
+
+    def cavities(seen: Observations) -> tuple[Array, Array]:
+        return neighbours.cavities(basis, tied(seen)[0][1].posterior(), rows.X, seen, others)
+
+    if settled is not None:
+        settled, remaining = settle(model, rows.with_state(settled), cavities, *limits)
+    seen = observe(model.likelihood, rows.with_state(settled))
+    return settled, seen, *tied(seen, last.mean), remaining
+
+
+def _check(value: Array, remaining: Array, num_rows: int) -> None:
+    if is_traced((value, remaining)):
+        return
+    if not np.isfinite(float(value) + float(remaining)):
+        raise FloatingPointError(
+            "The model cannot be conditioned on these rows. Check that the kernel is a valid "
+            "covariance, and that its variance and the mean suit the scale of y."
+        )
+    if float(remaining) > 0.1 + 1e-3 * num_rows:
+        message = (
+            f"The sites did not converge: a sweep would still move them by {remaining:.2g} nats."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

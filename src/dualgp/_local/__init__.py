@@ -1,0 +1,1 @@
+"""Sites that stay on their rows: the dense posterior, and the one kept among near neighbours."""

@@ -1,0 +1,162 @@
+"""Each row given its neighbours and the inducing values (Vecchia, 1988; Gyger et al., 2025).
+
+A *block* is a row's `K` neighbours and then the row itself. With `C` their noisy covariance given
+`v`, the filter `u = [-C_nn⁻¹ C_ni, 1]` leaves `r = u'(target - μ)` independent of the neighbours,
+with mean `w'v` and variance `d`. So the rows tie to `v` as they do in the dual family.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from dualgp._data.row_sums import Rows, sum_rows
+from dualgp._local.observations import Observations, noisy, observe, remainders
+from dualgp._numerics.linalg import cholesky, last_of_inverse
+from dualgp._sparse.basis import Basis, SparseModel
+from dualgp._sparse.sites import Sites
+
+_CHUNK_ENTRIES = 2**18  # 2 MB of whitened features: the few such arrays of a pass stay in cache.
+
+
+class Blocks(eqx.Module):
+    """Blocks of `n = K + 1` rows, each row multiplied by its `root` precision."""
+
+    gram: Float[Array, "L B n n"]
+    whitened: Float[Array, "L B n M"]
+    residual: Float[Array, "L B n"]
+
+    @staticmethod
+    def of(basis: Basis, X: Float[Array, "B n D"], seen: Observations) -> "Blocks":
+        prior, Z, flat = basis.sparse.prior, basis.sparse.Z, X.reshape(-1, X.shape[-1])
+        target, root = jnp.moveaxis(seen.target, -1, 0), jnp.moveaxis(seen.root, -1, 0)
+        whitened = prior.cross(flat, Z) @ basis.factor.inverse_upper
+        return Blocks(
+            # Whitening loses more digits than a plain sum of this many terms would.
+            noisy(jax.vmap(prior.gram, out_axes=1)(X), root, 16 * (X.shape[1] + len(Z))),
+            root[..., None] * whitened.reshape(-1, *X.shape[:2], len(Z)),
+            root * (target - prior.mean(flat).reshape(-1, *X.shape[:2])),
+        )
+
+    def _covariances(self) -> Float[Array, "_ n n"]:
+        matrix = self.gram - jnp.einsum("lbim,lbjm->lbij", self.whitened, self.whitened)
+        return matrix.reshape(-1, *matrix.shape[2:])
+
+    def whitener(self) -> Float[Array, "L B n n"]:
+        """The inverse of the upper Cholesky factor of `C`."""
+        return cholesky(self._covariances()).inverse_upper.reshape(self.gram.shape)
+
+    def filtered(self, whitener: Float[Array, "L B n n"] | None = None) -> "Filtered":
+        last = last_of_inverse(self._covariances()) if whitener is None else whitener[..., -1]
+        last = last.reshape(self.residual.shape)
+        scale = last[..., -1]
+        u = last / scale[..., None]
+        w = jnp.sum(u[..., None] * self.whitened, axis=-2)
+        return Filtered(u, w, jnp.sum(u * self.residual, axis=-1), scale**-2)
+
+
+class Filtered(eqx.Module):
+    u: Float[Array, "L B n"]
+    w: Float[Array, "L B M"]
+    r: Float[Array, "L B"]
+    d: Float[Array, "L B"]
+
+
+def chunk_size(num_neighbours: int, sparse: SparseModel) -> int:
+    size = num_neighbours + 1
+    return max(8, _CHUNK_ENTRIES // (sparse.num_latents * size * max(size, len(sparse.Z))))
+
+
+def factorise(sparse: SparseModel) -> Basis:
+    """With no inducing inputs, one that explains nothing stands in, so that no array is empty."""
+    if len(sparse.Z):
+        return sparse.factorise()
+    basis = SparseModel(sparse.model, jnp.zeros((1, sparse.Z.shape[1]))).factorise()
+    return Basis(basis.sparse, jax.tree.map(jnp.zeros_like, basis.factor))
+
+
+def gather(seen: Observations, index: Int[Array, "B n"]) -> Observations:
+    """A neighbour that is missing, as -1, is a row that says nothing."""
+    return Observations(seen.target[index], seen.root[index] * (index >= 0)[..., None])
+
+
+def _over_blocks(visit: PyTree, basis: Basis, index: Array, weight: Array, *state: Array) -> tuple:
+    """`sum_rows`, with `visit(weight, index, *state)` on chunks of the blocks."""
+    rows = Rows(jnp.empty((len(index), 0)), None, weight, state=(index, *state))
+    chunk = chunk_size(index.shape[1] - 1, basis.sparse)
+    return sum_rows(lambda rows: visit(rows.weight, *rows.state), rows, chunk)
+
+
+def tie(
+    basis: Basis, X: Array, seen: Observations, index: Array, weight: Array, keep: PyTree = None
+) -> tuple[tuple[Array, Sites], PyTree]:
+    """The blocks' log density at `v = 0`, and their sites on `v`.
+
+    For each block it can also `keep` its `"whitener"`, or its squared error at a given `v`.
+    """
+
+    def visit(weight: Array, index: Array) -> tuple:
+        blocks = Blocks.of(basis, X[index], gather(seen, index))
+        whitener = blocks.whitener() if isinstance(keep, str) else None
+        rows = blocks.filtered(whitener)
+        pulled = rows.w * (weight / rows.d)[..., None]
+        sites = Sites(jnp.sum(pulled * rows.r[..., None], axis=1), pulled.mT @ rows.w)
+        value = -jnp.sum(weight * (jnp.log(rows.d) + rows.r**2 / rows.d)) / 2
+        if whitener is not None:
+            return (value, sites), whitener.swapaxes(0, 1)
+        errors = None if keep is None else rows.r - jnp.sum(rows.w * keep[:, None], axis=-1)
+        return (value, sites), None if errors is None else jnp.sum(errors**2 / rows.d, axis=0)
+
+    return _over_blocks(visit, basis, index, weight)
+
+
+def evidence(sparse: SparseModel, rows: Rows, index: Array, weight: Array) -> Float[Array, ""]:
+    """As `dense.evidence`, from the blocks at `index`, each counted `weight` times."""
+    return _evidence(factorise(sparse), rows, index, weight)[0]
+
+
+def _own_remainders(basis: Basis, rows: Rows, index: Array, weight: Array) -> Array:
+    own = jax.tree.map(lambda array: array[index[:, -1]], rows)
+    return weight @ remainders(basis.sparse.likelihood, own)
+
+
+def _evidence(basis: Basis, rows: Rows, index: Array, weight: Array) -> tuple:
+    seen = observe(basis.sparse.likelihood, rows)
+    (value, sites), whiteners = tie(basis, rows.X, seen, index, weight, keep="whitener")
+    value += sites.log_normaliser() + _own_remainders(basis, rows, index, weight)
+    return value, sites.posterior(), whiteners
+
+
+def evidence_and_gradient(sparse: SparseModel, rows: Rows, index: Array, weight: Array) -> tuple:
+    """`evidence`, its gradient and the mean of `v`. Autodiff sees no block's factorisation."""
+    basis, pull_basis = eqx.filter_vjp(factorise, sparse)
+    value, posterior, whiteners = _evidence(basis, rows, index, weight)
+    mean, covariance = posterior.mean[:, None], posterior.covariance
+
+    def visit(weight: Array, index: Array, whitener: Array) -> tuple:
+        def blocks_of(basis: Basis) -> Blocks:
+            members = jax.tree.map(lambda array: array[index.ravel()], rows)
+            seen = observe(basis.sparse.likelihood, members)
+            target, root = (part.reshape(*index.shape, -1) for part in (seen.target, seen.root))
+            seen = Observations(target, root * (index >= 0)[..., None])
+            return Blocks.of(basis, rows.X[index], seen)
+
+        blocks, pull = eqx.filter_vjp(blocks_of, basis)
+        whitener, W = whitener.swapaxes(0, 1), blocks.whitened
+        own = blocks.filtered(whitener)
+        u, w, d = own.u, own.w, own.d[..., None]
+        error, spread = own.r[..., None] - jnp.sum(w * mean, -1, keepdims=True), w @ covariance
+        misfit, h = error**2 + jnp.sum(spread * w, -1, keepdims=True), spread - error * mean
+        right = error * blocks.residual + jnp.sum(W * h[:, :, None], axis=-1)
+        # Without its last column, the whitener is that of the neighbours alone.
+        half = jnp.sum(whitener * right[..., None], axis=-2).at[..., -1].set(0.0)
+        z = jnp.sum(whitener * half[:, :, None], axis=-1)
+        share = weight[:, None] / d
+        t = share * ((misfit / d - 1) * u / 2 + z)
+        along = jnp.sum(t[..., None] * W, axis=-2) + share * h
+        by_whitened = -u[..., None] * along[:, :, None] - t[..., None] * w[:, :, None]
+        return pull(Blocks(u[..., None] * t[:, :, None], by_whitened, -share * error * u))[0], None
+
+    gradient = _over_blocks(visit, basis, index, weight, whiteners)[0]
+    rest = eqx.filter_grad(_own_remainders)(basis, rows, index, weight)
+    return value, pull_basis(jax.tree.map(jnp.add, gradient, rest))[0], posterior.mean

@@ -1,0 +1,63 @@
+"""The order of the training rows, their neighbours, and where the inducing inputs go."""
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from dualgp._local.neighbours import coordinates, reference_rows
+from dualgp._local.search import Space
+from dualgp.gps import Prior
+from dualgp.inducing import centres_in
+
+_CLUSTERED_ROWS = 4096
+
+
+def random_order(X: np.ndarray, y: np.ndarray) -> Int[np.ndarray, " N"]:
+    """A shuffle that puts the same rows in the same order, however they come."""
+    columns, rng = [*X.T, *np.nan_to_num(y).T], np.random.default_rng(0)
+    position = np.zeros(len(X))
+    for column, direction in zip(columns, rng.normal(size=len(columns)), strict=True):
+        position += (column - column.min()) * (direction / (np.ptp(column) or 1.0))
+    return np.argsort(position, kind="stable")[rng.permutation(len(X))]
+
+
+def sample_ranks(num_rows: int, count: int, sure: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`count` places in the order, those that are `sure` among them, and how many each stands for.
+
+    Early rows have distant neighbours, and say most about long scales. So more are taken:
+    a quarter of the sample is spread evenly over the logarithm of the rank.
+    """
+    ranks = np.arange(num_rows)
+    if num_rows <= count:
+        return ranks, np.ones(num_rows)
+    early = 1 / (ranks + count / 16)
+    chance = count * (0.75 / num_rows + 0.25 * early / early.sum())
+    chance[sure[sure >= 0]] = 2.0
+    while (chance > 1).any():
+        is_sure = chance >= 1
+        scale = (count - is_sure.sum()) / chance[~is_sure].sum()
+        chance = np.where(is_sure, 1.0, chance * scale)
+    chosen = np.searchsorted(np.cumsum(chance), np.arange(count) + 0.5)
+    return chosen, num_rows / chance[chosen] / np.sum(1 / chance[chosen])
+
+
+class Layout:
+    """The rows of `X` in `order`, as the kernels of `prior` see them."""
+
+    def __init__(self, prior: Prior, X: np.ndarray, order: np.ndarray):
+        self.X, self.order = X, order
+        self.space = Space(np.asarray(coordinates(prior, reference_rows(X), X))[order])
+
+    def inducing_inputs(self, count: int) -> Float[np.ndarray, "M D"]:
+        sample = slice(max(_CLUSTERED_ROWS, 4 * count))
+        return centres_in(self.space.points[sample], self.X[self.order[sample]], count)
+
+    def blocks(self, ranks: Int[np.ndarray, " S"], count: int) -> Int[np.ndarray, "S n"]:
+        """For the rows at `ranks`: their nearest earlier rows, and then themselves."""
+        return self._as_rows(np.column_stack([self.space.earlier(ranks, count), ranks]))
+
+    def others(self, count: int) -> Int[np.ndarray, "N K"]:
+        """For every row of `X`, its nearest other rows."""
+        return self._as_rows(self.space.others(count))[np.argsort(self.order)]
+
+    def _as_rows(self, ranks: np.ndarray) -> np.ndarray:
+        return np.append(self.order, -1).astype(np.int32)[ranks]

@@ -1,0 +1,158 @@
+"""The training functions of the models that keep a site on each row."""
+
+import jax
+import numpy as np
+import paramax
+from jaxtyping import Array, Float
+
+from dualgp._data.dataset import Dataset
+from dualgp._inference.row_models import Neighbourhoods, exact_posterior
+from dualgp._inference.row_sites import DenseSolver, RoundSolver
+from dualgp._local.dense import require_size
+from dualgp._local.neighbours import reference_rows
+from dualgp._numerics.arrays import ArrayLike, Integer, is_tracing, require_count, spread_over
+from dualgp.gps import JointModel
+from dualgp.initialise.rescaling import in_units_of
+from dualgp.io.archive import FilePath
+from dualgp.objectives.bounds import check_joint_model
+from dualgp.objectives.losses import NEGATIVE_ELBO
+from dualgp.parameters import rewrap
+from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
+from dualgp.training.fitting import as_tolerance, until_level
+from dualgp.training.monitor import Callback, Monitor
+from dualgp.training.sources.batches import all_rows
+from dualgp.training.steps.coordinates import Coordinates
+from dualgp.training.steps.rows import ExactStep, NeighbourStep
+from dualgp.variational_families import DualVariationalGaussian
+
+
+def fit_exact(
+    *,
+    model: JointModel,
+    train_data: Dataset,
+    tolerance: ArrayLike = 1e-6,
+    num_iters: Integer | None = None,
+    check_every: Integer = 10,
+    verbose: bool | int = True,
+    callback: Callback | None = None,
+    validation_data: Dataset | None = None,
+    patience: Integer | None = None,
+    checkpoint: FilePath | None = None,
+) -> tuple[ExactPosterior, Float[Array, " iterations"]]:
+    """Train the dense GP by L-BFGS, on up to 10,000 rows.
+
+    For Gaussian noise this maximises the marginal likelihood. For any other likelihood it maximises
+    the ELBO of the best Gaussian posterior over all of the rows. Parameter priors are added.
+
+    Args:
+        model: `prior * likelihood`.
+        train_data: A `Dataset`. The model that is returned holds these rows.
+        tolerance: Stop once ten trials gain less than this many nats a row.
+        num_iters: The most trials to make. With 0, the hyperparameters stay exactly as given.
+        check_every: As for `fit_natgrads`.
+        verbose: As for `fit_natgrads`.
+        callback: As for `fit_natgrads`.
+        validation_data: As for `fit_natgrads`.
+        patience: As for `fit_natgrads`.
+        checkpoint: As for `fit_natgrads`.
+
+    Returns:
+        The trained model, and the lowest loss after each trial.
+
+    Example:
+        >>> import jax, numpy as np, dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> x = np.linspace(-3, 3, 15)
+        >>> model = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian()
+        >>> q, _ = gp.fit_exact(model=model, train_data=gp.Dataset(x, np.sin(x)), verbose=False)
+        >>> print(q.marginals([np.pi / 6])[0].round(4))
+        [0.5]
+    """
+    monitor = Monitor(None, check_every, verbose, callback, validation_data, patience, checkpoint)
+    check_joint_model("fit_exact", model, train_data)
+    require_size("fit_exact", train_data.n, rewrap(model).likelihood.num_latents)
+    data, tolerance = jax.device_put(train_data), as_tolerance(tolerance)
+    if _only_conditions(num_iters):
+        return exact_posterior(rewrap(model), data, None), jax.device_put(np.zeros(0))
+    shared = NEGATIVE_ELBO, None, _coordinates(model, data)
+    step = ExactStep(*shared, DenseSolver(), tolerance, data.n, data)
+    return until_level("fit_exact", step, all_rows(data, monitor.devices), num_iters, monitor)
+
+
+def fit_neighbours(
+    *,
+    model: JointModel,
+    train_data: Dataset,
+    num_neighbours: Integer = 24,
+    num_inducing: Integer = 64,
+    tolerance: ArrayLike = 1e-3,
+    num_iters: Integer | None = None,
+    check_every: Integer = 10,
+    verbose: bool | int = True,
+    callback: Callback | None = None,
+    validation_data: Dataset | None = None,
+    patience: Integer | None = None,
+    checkpoint: FilePath | None = None,
+) -> tuple[NeighbourPosterior, Float[Array, " iterations"]]:
+    """Train a GP that is nearly exact, in time and memory that are about linear in the rows.
+
+    Inducing values carry the broad shape of the function. What they leave out is kept among each
+    row's nearest neighbours, in the kernel's own metric.
+
+    Args:
+        model: `prior * likelihood`.
+        train_data: A `Dataset`. The model that is returned holds these rows.
+        num_neighbours: Of each training row. A new row has four times as many. 0 gives FITC.
+        num_inducing: Inducing inputs, which are placed by k-means. 0 gives Vecchia's model.
+        tolerance: Stop once rounds of eight trials gain less than this many nats a row.
+        num_iters: The most trials to make. With 0, the hyperparameters stay exactly as given.
+        check_every: As for `fit_natgrads`.
+        verbose: As for `fit_natgrads`.
+        callback: As for `fit_natgrads`. Asking for its `.model` costs a pass over the rows.
+        validation_data: As for `fit_natgrads`.
+        patience: As for `fit_natgrads`.
+        checkpoint: As for `fit_natgrads`.
+
+    Returns:
+        The trained model, and the lowest loss of its round after each trial.
+
+    Example:
+        >>> import jax, numpy as np, dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(0, 200, 3000)
+        >>> data = gp.Dataset(x, np.sin(x) + 0.03 * rng.normal(size=3000))
+        >>> model = gp.gps.Prior(gp.kernels.Matern52(2.0)) * gp.likelihoods.Gaussian()
+        >>> q, _ = gp.fit_neighbours(model=model, train_data=data, verbose=False)
+        >>> print(q.marginals([40.5 * np.pi])[0].round(1))
+        [1.]
+    """
+    monitor = Monitor(None, check_every, verbose, callback, validation_data, patience, checkpoint)
+    check_joint_model("fit_neighbours", model, train_data)
+    if is_tracing():
+        raise ValueError(
+            "fit_neighbours searches for neighbours on the host, so call it outside jit."
+        )
+    sizes = {"num_neighbours": num_neighbours, "num_inducing": num_inducing}
+    data, tolerance = jax.device_put(train_data), as_tolerance(tolerance)
+    host = Neighbourhoods(data, *(require_count(*size, minimum=0) for size in sizes.items()))
+    if _only_conditions(num_iters):
+        model = rewrap(model)
+        return host.posterior(model, host.first_round(model)), jax.device_put(np.zeros(0))
+    coordinates = _coordinates(model, data)
+    solver = RoundSolver(host.first_round(coordinates.start.model))
+    step = NeighbourStep(NEGATIVE_ELBO, None, coordinates, solver, tolerance, data.n, data, host)
+    return until_level("fit_neighbours", step, all_rows(data, monitor.devices), num_iters, monitor)
+
+
+def _only_conditions(num_iters: Integer | None) -> bool:
+    return num_iters is not None and require_count("num_iters", num_iters, minimum=0) == 0
+
+
+def _coordinates(model: JointModel, data: Dataset) -> Coordinates:
+    """Starts and units are judged by a sparse family, whose `Z` is a few of the rows."""
+    rows = reference_rows(data.on_host().X.astype(float))
+    Z = rows[spread_over(len(rows), int(np.clip(data.n // 4, 1, len(rows))))]
+    family = DualVariationalGaussian(model, paramax.non_trainable(Z))
+    start = in_units_of(family, data.replace(noise_stddev=None))
+    return Coordinates(start, moves_q=False, unit_free=True)
