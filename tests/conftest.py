@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import jax
 import jaxtyping
@@ -42,3 +43,11 @@ def _bad_input_meets_our_own_checks(monkeypatch):
             jaxtyping.config.update("jaxtyping_disable", False)
 
     monkeypatch.setattr(pytest, "raises", raises)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Each compiled program takes some of a process's 65,530 memory maps. XLA crashes past them."""
+    yield
+    jax.clear_caches()
+    gc.collect()

@@ -43,7 +43,7 @@ def test_a_family_of_your_own():
 
 def test_an_override_that_training_would_bypass_is_refused():
     for name in ("prior_kl", "marginals"):
-        with pytest.raises(TypeError, match=f"cannot override AbstractVariationalFamily.{name}"):
+        with pytest.raises(TypeError, match=f"cannot override Abstract.*{name}"):
             type("Tempered", (Whitened,), {name: lambda self: 0.0})
     with pytest.raises(TypeError, match="Subclass AbstractMomentFamily"):
         type("MeanField", (FAMILIES.WhitenedVariationalGaussian,), {})

@@ -72,7 +72,7 @@ def test_a_monitored_run_resumes_exactly(fit, tmp_path):
     mean, variance = seen[-1].model.marginals(X)
     variance = variance + 1 + seen[-1].model.likelihood.obs_stddev.unwrap() ** 2
     expected = np.mean(np.log(2 * np.pi * variance) + (Y - mean) ** 2 / variance) / 2
-    assert seen[-1].validation_loss == pytest.approx(expected, rel=1e-10)
+    assert seen[-1].validation_loss == pytest.approx(float(expected), rel=1e-10)
 
 
 def test_leaving_a_row_out_of_a_sparse_model_is_fitting_without_it():
