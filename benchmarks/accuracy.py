@@ -140,6 +140,29 @@ def score_scale(library, num_rows, num_columns):
     return {"fit s": seconds, "trials": len(history), "peak GB": peak}
 
 
+def score_prediction(library, num_rows, num_columns):
+    """Means and variances from equally many neighbours, at given hyperparameters."""
+    rng = np.random.default_rng(0)
+    X, X_test = (rng.uniform(size=(n, int(num_columns))) for n in (50_000, int(num_rows)))
+    y, lengthscale = rng.normal(size=len(X)), np.full(X.shape[1], 0.3)
+    if library == "gpboost":
+        import gpboost
+
+        kernel = {"cov_function": "matern_ard", "cov_fct_shape": 1.5}
+        model = gpboost.GPModel(
+            gp_coords=X, gp_approx="vecchia", num_neighbors=NEIGHBOURS, **kernel
+        )
+        given = {"y": y, "cov_pars": np.r_[1.0, 1.0, lengthscale], "predict_var": True}
+        run = lambda: model.predict(gp_coords_pred=X_test, **given)  # noqa: E731
+    else:
+        gp = load_dualgp()
+        model = gp.gps.Prior(gp.kernels.Matern32(lengthscale)) * gp.likelihoods.Gaussian()
+        given = {"num_neighbours": NEIGHBOURS // 2, "num_iters": 0}
+        q, _ = gp.fit_neighbours(model=model, train_data=gp.Dataset(X, y), **given)
+        run = lambda: np.asarray(q.predict_y(X_test).variance)  # noqa: E731
+    return {"first s": timed(run)[1], "second s": timed(run)[1]}
+
+
 def score_evidence(library, num_rows):
     """Milliseconds for the log evidence of an ARD RBF kernel on 8 columns, with its gradient."""
     rng = np.random.default_rng(0)
@@ -228,6 +251,13 @@ def scale_rows(options):
         yield {"rows x columns": case}, in_process("scale", "dualgp", *case.split("x"))
 
 
+def prediction_rows(options):
+    for case in options.cases or ["1000x2", "40000x2", "10000x8"]:
+        for library in ("dualgp", "gpboost"):
+            labels = {"test rows x columns": case, "library": library}
+            yield labels, in_process("prediction", library, *case.split("x"))
+
+
 def evidence_rows(options):
     for rows in options.cases or ["500", "3000"]:
         for library in ("dualgp", "sklearn", "gpjax", "gpytorch"):
@@ -240,7 +270,7 @@ if __name__ == "__main__":
         print(json.dumps(globals()[f"score_{task}"](*arguments)))
         sys.exit()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["table", "scale", "evidence"])
+    parser.add_argument("task", choices=["table", "scale", "prediction", "evidence"])
     parser.add_argument("--data", type=Path)
     parser.add_argument("--cases", nargs="+")
     parser.add_argument("--kernels", nargs="+", default=["RBF", "Matern32", "Matern12"])
