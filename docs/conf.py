@@ -11,3 +11,4 @@ autodoc_member_order = "bysource"
 autodoc_default_options = {"members": True}
 autodoc_inherit_docstrings = False
 napoleon_use_ivar = True
+napoleon_attr_annotations = False  # A shape such as "N *L" would be read as markup.
