@@ -18,7 +18,6 @@ from dualgp._local.observations import Observations, Settled, observe
 from dualgp._numerics.arrays import is_traced
 from dualgp._numerics.jit import compiled
 from dualgp._sparse.basis import SparseModel
-from dualgp._sparse.sites import RowSites
 from dualgp.gps import JointModel
 from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
 
@@ -31,12 +30,6 @@ _LAST_ROW_VISITS = 50_000  # A small model can afford the sweeps that take it to
 _unwrap = compiled(paramax.unwrap)
 
 
-def _rows(model: JointModel, data: Dataset, settled: Settled | None) -> Rows:
-    if settled is None and not model.likelihood.is_gaussian:
-        settled = unsettled(data.n, model.likelihood.num_latents)
-    return Rows.of(data).with_state(settled)
-
-
 def exact_posterior(model: JointModel, data: Dataset, settled: Settled | None) -> ExactPosterior:
     """`settled` is where the sweeps start, for a likelihood that needs them."""
     seen, value, remaining = _condition_exactly(model, data, settled)
@@ -47,7 +40,7 @@ def exact_posterior(model: JointModel, data: Dataset, settled: Settled | None) -
 @compiled
 def _condition_exactly(model: JointModel, data: Dataset, settled: Settled | None) -> tuple:
     model = paramax.unwrap(model)
-    rows = _rows(model, data, settled)
+    rows = Rows.of(data).with_state(settled or unsettled(data.n, model.likelihood))
     settled, remaining = settle_dense(model, rows, jnp.asarray(_EXACT * data.n), jnp.asarray(300))
     rows = rows.with_state(settled)
     return observe(model.likelihood, rows), dense.evidence(model, rows), remaining
@@ -66,11 +59,8 @@ class Neighbourhoods:
     def first_round(self, model: JointModel, audit: PyTree = None) -> Round:
         """`audit` is the outliers that an earlier attempt missed, and the number of attempts."""
         outliers, audits = audit or (np.full(_OUTLIERS, -1), 0)
-        settled, shape = None, (self.data.n, model.likelihood.num_latents)
-        if not model.likelihood.is_gaussian:
-            zeros = jax.device_put(np.zeros(shape))
-            settled = Settled(RowSites(zeros, zeros), zeros, zeros)
-        mean, zero = np.zeros((shape[1], max(self.num_inducing, 1))), np.int64(0)
+        settled, zero = unsettled(self.data.n, model.likelihood), np.int64(0)
+        mean = np.zeros((model.likelihood.num_latents, max(self.num_inducing, 1)))
         progress = np.float64(np.inf), zero, np.int64(audits)
         blank = Round(*jax.device_put((zero, zero, zero, settled, outliers, mean, *progress)))
         return self._drawn(model, blank, sweeps=12)
@@ -150,7 +140,7 @@ def _condition_locally(
     basis, rows = conditional.factorise(SparseModel(model, last.Z)), Rows.of(data)
 
     def tied(seen: Observations, mean: Array | None = None) -> tuple:
-        return conditional.tie(basis, rows.X, seen, blocks, jnp.ones(data.n), mean)
+        return conditional.tie(basis, rows.X, seen, blocks, jnp.ones(data.n), errors_at=mean)
 
     def cavities(seen: Observations) -> tuple[Array, Array]:
         return neighbours.cavities(basis, tied(seen)[0][1].posterior(), rows.X, seen, others)

@@ -19,27 +19,26 @@ from dualgp._local.observations import Observations, Settled
 from dualgp._numerics.modules import Module
 from dualgp._sparse.basis import SparseModel
 from dualgp._sparse.posterior import Moments
-from dualgp._sparse.sites import RowSites, Sites
+from dualgp._sparse.sites import LEAST_PRECISION, RowSites, Sites, towards
 from dualgp._sparse.terms import Variational
 from dualgp.gps import JointModel
+from dualgp.likelihoods import AbstractLikelihood
 from dualgp.natural_gradients.ascent import Ascent
 
-_FLOOR = 1e-8  # The least precision of a site, relative to the prior's: `beta_floor`'s default.
 _MOST_STEPS, _CHUNK = 40, 1024
 
 
-def unsettled(num_rows: int, num_latents: int) -> Settled:
-    flat = RowSites.flat(num_rows, num_latents)
-    return Settled(flat, flat.shift, flat.shift)
+def unsettled(num_rows: int, likelihood: AbstractLikelihood) -> Settled | None:
+    """Where the sweeps start. Gaussian rows are their own sites, and need none."""
+    if likelihood.is_gaussian:
+        return None
+    zeros = jnp.zeros((num_rows, likelihood.num_latents))
+    return Settled(RowSites(zeros, zeros), zeros, zeros)
 
 
 def _with_cavity(sites: RowSites, mean: Array, variance: Array) -> Settled:
     variance = variance / (1 + sites.precision * variance)
     return Settled(sites, mean + variance * (sites.shift - sites.precision * mean), variance)
-
-
-def _towards(sites: RowSites, target: RowSites, rate: Array) -> RowSites:
-    return jax.tree.map(lambda old, new: (1 - rate) * old + rate * new, sites, target)
 
 
 def _gap(now: Settled, target: RowSites) -> Float[Array, "N _"]:
@@ -63,7 +62,7 @@ def _best_sites(model: JointModel, rows: Rows, unit: Array, tolerance: Array) ->
         slope = jax.grad(value)(
             Moments(rows.with_offset(now.mean).T, now.variance.T, now.variance.T)
         )
-        beta = jnp.maximum(-2 * slope.variance, _FLOOR / unit[:, None])
+        beta = jnp.maximum(-2 * slope.variance, LEAST_PRECISION / unit[:, None])
         target = RowSites.matching(now.mean.T, slope.mean, beta)
         gap = _gap(now, target)
         rate = jnp.where(count == 0, 1.0, jax.vmap(relaxed_rate)(rate, old_gap, gap))
@@ -71,7 +70,7 @@ def _best_sites(model: JointModel, rows: Rows, unit: Array, tolerance: Array) ->
         pull = jnp.abs(slope.mean.T - sites.shift + sites.precision * now.mean)
         excess = now.variance * (pull / radius - (target.precision - sites.precision))
         rate = jnp.minimum(rate, 1 / jnp.maximum(excess.max(1), 1.0))
-        return _towards(sites, target, rate[:, None]), gap, rate, count + 1
+        return towards(sites, target, rate[:, None]), gap, rate, count + 1
 
     def keep_going(search: tuple) -> Array:
         return (jnp.mean(search[1] ** 2) > tolerance) & (search[3] < _MOST_STEPS)
@@ -92,7 +91,7 @@ def settle(
 
     def sweep(search: tuple) -> tuple:
         now, target, old_gap, rate, count = search
-        sites = _towards(now.sites, target, rate)
+        sites = towards(now.sites, target, rate)
         cavity = cavities(Observations.of(sites))
         per_row = 0.01 * tolerance / len(rows.weight)
         target = sum_rows(
@@ -109,7 +108,7 @@ def settle(
         return (jnp.sum(search[2] ** 2) > tolerance) & (search[4] < max_sweeps)
 
     old = rows.state.sites
-    start = RowSites(old.shift, jnp.maximum(old.precision, _FLOOR / unit))
+    start = RowSites(old.shift, jnp.maximum(old.precision, LEAST_PRECISION / unit))
     no_gap_yet = jnp.full((len(rows.weight), 2 * len(unit)), jnp.inf)
     search = rows.state, start, no_gap_yet, jnp.ones(()), 0
     settled, _, gap, _, _ = lax.while_loop(keep_going, sweep, search)
@@ -128,7 +127,7 @@ class DenseSolver(AbstractSolver):
     """The exact model, with its sites converged at every trial."""
 
     def cold_start(self, num_rows: int, sparse: SparseModel) -> Settled | None:
-        return None if sparse.likelihood.is_gaussian else unsettled(num_rows, sparse.num_latents)
+        return unsettled(num_rows, sparse.likelihood)
 
     def solve(self, ascent: Ascent, start: PyTree, tolerance: Array, max_steps: Array) -> Solution:
         sparse, rows = ascent.basis.sparse, Rows.of(ascent.data)

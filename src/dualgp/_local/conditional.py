@@ -88,24 +88,33 @@ def _over_blocks(visit: PyTree, basis: Basis, index: Array, weight: Array, *stat
 
 
 def tie(
-    basis: Basis, X: Array, seen: Observations, index: Array, weight: Array, keep: PyTree = None
+    basis: Basis,
+    X: Array,
+    seen: Observations,
+    index: Array,
+    weight: Array,
+    *,
+    errors_at: Array | None = None,
+    keep_whiteners: bool = False,
 ) -> tuple[tuple[Array, Sites], PyTree]:
     """The blocks' log density at `v = 0`, and their sites on `v`.
 
-    For each block it can also `keep` its `"whitener"`, or its squared error at a given `v`.
+    For each block it can also give its whitener, or its squared error at `v = errors_at`.
     """
 
     def visit(weight: Array, index: Array) -> tuple:
         blocks = Blocks.of(basis, X[index], gather(seen, index))
-        whitener = blocks.whitener() if isinstance(keep, str) else None
+        whitener = blocks.whitener() if keep_whiteners else None
         rows = blocks.filtered(whitener)
         pulled = rows.w * (weight / rows.d)[..., None]
         sites = Sites(jnp.sum(pulled * rows.r[..., None], axis=1), pulled.mT @ rows.w)
         value = -jnp.sum(weight * (jnp.log(rows.d) + rows.r**2 / rows.d)) / 2
         if whitener is not None:
             return (value, sites), whitener.swapaxes(0, 1)
-        errors = None if keep is None else rows.r - jnp.sum(rows.w * keep[:, None], axis=-1)
-        return (value, sites), None if errors is None else jnp.sum(errors**2 / rows.d, axis=0)
+        if errors_at is None:
+            return (value, sites), None
+        errors = rows.r - jnp.sum(rows.w * errors_at[:, None], axis=-1)
+        return (value, sites), jnp.sum(errors**2 / rows.d, axis=0)
 
     return _over_blocks(visit, basis, index, weight)
 
@@ -122,7 +131,7 @@ def _own_remainders(basis: Basis, rows: Rows, index: Array, weight: Array) -> Ar
 
 def _evidence(basis: Basis, rows: Rows, index: Array, weight: Array) -> tuple:
     seen = observe(basis.sparse.likelihood, rows)
-    (value, sites), whiteners = tie(basis, rows.X, seen, index, weight, keep="whitener")
+    (value, sites), whiteners = tie(basis, rows.X, seen, index, weight, keep_whiteners=True)
     value += sites.log_normaliser() + _own_remainders(basis, rows, index, weight)
     return value, sites.posterior(), whiteners
 

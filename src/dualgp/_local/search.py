@@ -1,5 +1,6 @@
 """Near neighbours, on the host, among points in a kernel's own metric."""
 
+import functools
 import math
 
 import numpy as np
@@ -26,16 +27,17 @@ class Space:
         self.axes = axes[:, ::-1][:, :_MOST_AXES] if points.shape[1] > _MOST_AXES else None
         self.is_whole = power[:-_MOST_AXES].sum() <= 1e-3 * power.sum()
         self.points, self.leading = points, self._leading(points)
-        self._tree: cKDTree | None = None
+
+    @functools.cached_property
+    def _tree(self) -> cKDTree:
+        return _tree(self.leading)
 
     def nearest(self, queries: Float[np.ndarray, "Q E"], count: int) -> Int[np.ndarray, "Q K"]:
         """The `count` points nearest to each query, with -1 where there are too few."""
-        self._tree = self._tree or _tree(self.leading)
         return self._find(self._tree, queries, count, count)
 
     def others(self, count: int) -> Int[np.ndarray, "N K"]:
         """For each point, as `nearest` but without itself."""
-        self._tree = self._tree or _tree(self.leading)
         own = np.arange(len(self.points))
         return self._find(self._tree, self.points, count, count + 1, own, np.not_equal)
 

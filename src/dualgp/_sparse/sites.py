@@ -1,5 +1,7 @@
 """Likelihood sites, tied to the inducing values (Adam, Chang, Khan and Solin, 2021)."""
 
+from typing import TypeVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,10 @@ from dualgp._data.row_sums import Rows
 from dualgp._numerics.linalg import cholesky, invert_lower, matmul, matvec, symmetric_matmul, vecmat
 from dualgp._sparse.basis import Design, Projection, SparseModel
 from dualgp._sparse.posterior import Posterior
+
+#: The least precision of a row's site, relative to the prior's: the default `beta_floor`.
+LEAST_PRECISION = 1e-8
+AnySites = TypeVar("AnySites", "Sites", "RowSites")
 
 
 class Sites(eqx.Module):
@@ -69,10 +75,6 @@ class Sites(eqx.Module):
         """The gradient of the factor's logarithm at `point`."""
         return self.vector - matvec(self.matrix, point)
 
-    def towards(self, target: "Sites", rate: Float[Array, ""]) -> "Sites":
-        """The convex combination with `target` that is a natural step of size `rate`."""
-        return jax.tree.map(lambda old, new: (1 - rate) * old + rate * new, self, target)
-
     def recentred(self, mean: Float[Array, "L M"]) -> "Sites":
         """The same factor as a function of `v`, if it was one of `v - mean`."""
         return Sites(self.vector + matvec(self.matrix, mean), self.matrix)
@@ -115,3 +117,8 @@ class RowSites(eqx.Module):
     def without_negative(self) -> "RowSites":
         """Sites that give a proper posterior under any prior."""
         return jax.tree.map(lambda part: jnp.where(self.precision < 0, 0.0, part), self)
+
+
+def towards(sites: AnySites, target: AnySites, rate: Array) -> AnySites:
+    """The convex combination with `target` that is a natural step of size `rate`."""
+    return jax.tree.map(lambda old, new: (1 - rate) * old + rate * new, sites, target)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from dualgp._numerics.linalg import matvec, vecmat
 from dualgp._sparse.basis import Basis
 from dualgp._sparse.posterior import Posterior
-from dualgp._sparse.sites import Sites
+from dualgp._sparse.sites import Sites, towards
 
 _MOST_TRIALS = 100
 # A step must gain this share of what its slope promises. Merely not losing allows a slow cycle.
@@ -85,7 +85,7 @@ def guarded_step(
 
     def attempt(search: tuple) -> tuple:
         _, rate, _, was_far, count = search
-        sites = start.sites.towards(target, rate)
+        sites = towards(start.sites, target, rate)
         posterior = sites.posterior()
         bound, extra = evaluate(sites, posterior)
         shift, growth = posterior.mean - mean, posterior.covariance - covariance

@@ -10,15 +10,13 @@ from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, is_traced, require
 from dualgp._numerics.blas import with_one_blas_thread
 from dualgp._numerics.jit import compiled
-from dualgp._sparse.sites import Sites
+from dualgp._sparse.sites import LEAST_PRECISION, Sites, towards
 from dualgp.natural_gradients.ascent import Ascent
 from dualgp.natural_gradients.guard import Trial, guarded_step, is_gentle
 from dualgp.objectives.bounds import check_model_and_data, require_family
 from dualgp.objectives.losses import Loss, Objective, read_loss
 from dualgp.parameters import trainable_mask
 from dualgp.variational_families.base import AbstractVariationalFamily
-
-_DEFAULT_FLOOR = np.array(1e-8)
 
 
 class StepInfo(eqx.Module):
@@ -152,7 +150,7 @@ def as_floor(
     can_apply = q.stores_sites and loss.term is not None
     if beta_floor is None:  # A Gaussian's β is exact, and a user's term may need a negative one.
         is_wanted = loss.term is not None and loss.term.is_elbo and not q.likelihood.is_gaussian
-        return _DEFAULT_FLOOR if can_apply and is_wanted else None
+        return np.array(LEAST_PRECISION) if can_apply and is_wanted else None
     floor = as_float("beta_floor", beta_floor).reshape(())
     require("beta_floor", floor, floor < np.inf, "a finite number or -inf")
     if not can_apply and (is_traced(floor) or floor > -np.inf):
@@ -187,6 +185,6 @@ def update_sites(ascent: Ascent, sites: Sites, rate: Array, floor: AnyArray | No
         )
         taken, is_far = step.rate, step.is_far
     growth = jnp.vdot(posterior.covariance, target.matrix - sites.matrix)
-    moved = family.nearest(basis, sites.towards(target, taken))
+    moved = family.nearest(basis, towards(sites, target, taken))
     lag = jnp.where(is_far, jnp.inf, growth / sites.vector.size)
     return SiteUpdate(moved, result.bound, result.gradient, taken, result.num_floored, lag)

@@ -29,17 +29,15 @@ from dualgp.io.archive import FilePath
 from dualgp.natural_gradients.step import require_rates, require_unfrozen
 from dualgp.objectives.bounds import (
     check_model_and_data,
-    require_family,
     require_full_data,
     require_sites,
 )
 from dualgp.objectives.losses import NEGATIVE_ELBO, Loss, Objective, read_loss
 from dualgp.parameters import rewrap
-from dualgp.training.loop import NEEDS_THE_HOST, train
+from dualgp.training.loop import train
 from dualgp.training.monitor import Callback, Monitor
-from dualgp.training.sources.batches import AbstractSource, Gathered, Resident, all_rows, shuffled
-from dualgp.training.sources.devices import Devices, MeshDevices
-from dualgp.training.sources.shuffling import seed_of
+from dualgp.training.sources.batches import AbstractSource, Resident
+from dualgp.training.sources.choice import DEFAULT_ITERATIONS, full_batch, source_for
 from dualgp.training.sources.streams import Stream
 from dualgp.training.steps.coordinates import Coordinates
 from dualgp.training.steps.gradient import GradientStep
@@ -48,8 +46,6 @@ from dualgp.training.steps.natural import NaturalGradientStep, Rate
 from dualgp.training.steps.optimisers import Optax
 from dualgp.variational_families.base import Family
 
-_DEFAULT_ITERATIONS = 1000
-_LARGEST_FULL_BATCH, _DEFAULT_BATCH = 100_000, 1024
 _RATES_AT_A_TIME = 4096
 
 
@@ -119,7 +115,9 @@ def fit_natgrads(
         [-1.  1.]
     """
     monitor = Monitor(mesh, check_every, verbose, callback, validation_data, patience, checkpoint)
-    source, count = _source(model, train_data, n_total, batch_size, key, num_iters, monitor.devices)
+    source, count = source_for(
+        model, train_data, n_total, batch_size, key, num_iters, monitor.devices
+    )
     step = NaturalGradientStep(
         _start(model, train_data, source, optim),
         source.example,
@@ -186,7 +184,9 @@ def fit(
         [-1.  1.]
     """
     monitor = Monitor(mesh, check_every, verbose, callback, validation_data, patience, checkpoint)
-    source, count = _source(model, train_data, n_total, batch_size, key, num_iters, monitor.devices)
+    source, count = source_for(
+        model, train_data, n_total, batch_size, key, num_iters, monitor.devices
+    )
     model = _start(model, train_data, source, optim)
     step = GradientStep(model, source.example, objective=objective, optim=optim)
     return train(step, source, count, monitor)
@@ -318,7 +318,7 @@ def _profile(
 ) -> tuple[Family, Array]:
     require_full_data(caller, data)
     require_unfrozen(model)
-    source = _all_rows(data, monitor.devices)
+    source = full_batch(data, monitor.devices)
     start = in_units_of(model.for_data(data), data)
     coordinates = Coordinates(start, moves_q=False, unit_free=True)
     step = LBFGSStep(
@@ -337,47 +337,12 @@ def until_level(
     caller: str, step: LBFGSStep, source: Resident, num_iters: Integer | None, monitor: Monitor
 ) -> tuple[PyTree, Array]:
     """Train until the step stops by itself."""
-    limit = _DEFAULT_ITERATIONS if num_iters is None else require_count("num_iters", num_iters)
+    limit = DEFAULT_ITERATIONS if num_iters is None else require_count("num_iters", num_iters)
     model, history = train(step, source, limit, monitor)
     if num_iters is None and len(history) == limit and not is_tracing():
         message = f"{caller} was still improving after {limit} trials. Pass a larger num_iters."
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     return model, history
-
-
-def _source(
-    model: Family,
-    data: Dataset | Iterable,
-    n_total: ArrayLike | None,
-    batch_size: Integer | None,
-    key: Key | None,
-    limit: Integer | None,
-    devices: Devices,
-) -> tuple[AbstractSource, int | None]:
-    """Where the batches come from, and how many to take. `None` is as many as there are."""
-    require_family(model)
-    seed, wants_all = seed_of(key), isinstance(batch_size, Integer) and batch_size == -1
-    size = None if batch_size is None or wants_all else require_count("batch_size", batch_size)
-    num_iters = None if limit is None else require_count("num_iters", limit, minimum=0)
-    if isinstance(data, Iterable):
-        _require_host()
-        if wants_all:
-            raise ValueError("batch_size=-1 asks for all of the rows, but train_data is a stream.")
-        options: dict = {"n_total": n_total, "batch_size": size, "num_iters": num_iters}
-        return Stream(data, model, seed=seed, devices=devices, **options), num_iters
-    model.check_data(data, "train_data")
-    if n_total is not None:
-        raise ValueError(
-            "n_total is for a stream. For one Dataset, use Dataset(X, y, n_total=...)."
-        )
-    num_iters = _DEFAULT_ITERATIONS if num_iters is None else num_iters
-    size = _DEFAULT_BATCH if batch_size is None and data.n > _LARGEST_FULL_BATCH else size
-    if size is None or size >= data.n:
-        return _all_rows(data, devices), num_iters
-    if not isinstance(devices, MeshDevices) and not data.on_disk:
-        return shuffled(data, seed, size), num_iters
-    _require_host()
-    return Gathered(data, seed, size, devices), num_iters
 
 
 def _start(model: Family, data: PyTree, source: AbstractSource, optim: Optax | None) -> Family:
@@ -386,17 +351,6 @@ def _start(model: Family, data: PyTree, source: AbstractSource, optim: Optax | N
         return model
     model = model.for_data(source.example)
     return in_units_of(model, source.preview if isinstance(source, Stream) else data)
-
-
-def _all_rows(data: Dataset, devices: Devices) -> Resident:
-    if isinstance(devices, MeshDevices):
-        _require_host()
-    return all_rows(data, devices)
-
-
-def _require_host() -> None:
-    if is_tracing():
-        raise ValueError(NEEDS_THE_HOST)
 
 
 def _check_schedule(program: Program, num_iters: int) -> None:
