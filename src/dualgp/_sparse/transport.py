@@ -48,6 +48,10 @@ class AbstractTransport(eqx.Module):
     def carry(self, sites: Sites, old: Basis, new: Basis) -> Sites:
         """`sites`, whitened in `old`, after the hyperparameters have moved to `new`."""
 
+    def carry_about(self, sites: Sites, mean: Float[Array, "L M"], old: Basis, new: Basis) -> Sites:
+        """`carry`, for one of many small moves. `mean` is about that of the sites' `q(v)`."""
+        return self.carry(sites, old, new)
+
     @abc.abstractmethod
     def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:
         """At `point`. `slope` ties each row's `α` and `β` into `g = W α` and `G = W β W'`."""

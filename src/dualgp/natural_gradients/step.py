@@ -39,7 +39,7 @@ class StepInfo(eqx.Module):
 
 
 class SiteUpdate(eqx.Module):
-    """New sites, and the bound and its gradient in the hyperparameters at the old ones.
+    """New sites, and the mean, the bound and its hyperparameter gradient at the old ones.
 
     `lag` is the mean relative growth of `q`'s precision that a full step would bring: about zero
     once the sites have caught up with the data, and infinite if the trust region cut the step.
@@ -51,6 +51,7 @@ class SiteUpdate(eqx.Module):
     rate: Float[Array, ""]
     num_floored: Array
     lag: Float[Array, ""]
+    mean: Float[Array, "L M"]
 
 
 def partition_variational(
@@ -187,4 +188,6 @@ def update_sites(ascent: Ascent, sites: Sites, rate: Array, floor: AnyArray | No
     growth = jnp.vdot(posterior.covariance, target.matrix - sites.matrix)
     moved = family.nearest(basis, towards(sites, target, taken))
     lag = jnp.where(is_far, jnp.inf, growth / sites.vector.size)
-    return SiteUpdate(moved, result.bound, result.gradient, taken, result.num_floored, lag)
+    return SiteUpdate(
+        moved, result.bound, result.gradient, taken, result.num_floored, lag, posterior.mean
+    )

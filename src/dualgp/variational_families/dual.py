@@ -2,7 +2,7 @@
 
 from typing import ClassVar, final
 
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from dualgp._numerics.arrays import AnyArray
 from dualgp._numerics.linalg import (
@@ -14,6 +14,7 @@ from dualgp._numerics.linalg import (
     sum_to,
     symmetric_matmul,
     symmetrise,
+    vecmat,
 )
 from dualgp._sparse.basis import Basis
 from dualgp._sparse.posterior import Posterior
@@ -33,15 +34,20 @@ class HoldSites(AbstractTransport):
 
         `pairs` marks which new inducing value is which old one. By default each is its own.
         """
+        return sites.transformed(_projection(old, new, pairs))
 
-        def paired(matrices: Array) -> Array:
-            return matrices if pairs is None else matmul(matrices, pairs[None].astype(float))
+    def carry_about(self, sites: Sites, mean: Float[Array, "L M"], old: Basis, new: Basis) -> Sites:
+        """`carry`, with the part of `mean` that the new inputs cannot express held as known.
 
-        prior, Z = new.sparse.prior, new.sparse.Z
-        # As a correction to Kzz = L L', an input that stays put keeps its jitter and white noise.
-        moved = prior.cross(Z, old.sparse.Z) - paired(prior.cross(Z, Z))
-        whitened = paired(new.factor.upper) + lower_matmul(new.factor.inverse, moved)
-        return sites.transformed(matmul(whitened, old.factor.inverse_upper))
+        Otherwise the sites ask for that part too, and the mean grows to supply it. Under a rough
+        kernel it does so in proportion to the move, whatever its direction, so moves compound.
+        """
+        prior, Z, change = new.sparse.prior, old.sparse.Z, _projection(old, new)
+        moved = prior.cross(new.sparse.Z, Z) - prior.cross(Z, Z)
+        at_new = vecmat(mean, old.factor.upper)
+        at_new += matvec(moved, matvec(old.factor.inverse_upper, mean))
+        lost = mean - vecmat(vecmat(at_new, new.factor.inverse_upper), change)
+        return sites.recentred(-lost).transformed(change)
 
     def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:
         inverse_upper, gain = point.basis.factor.inverse_upper, point.gain
@@ -55,6 +61,19 @@ class HoldSites(AbstractTransport):
         exchange = outer(pull, weights) - outer(weights, point.unwhiten(error) - pull)
         linear = matmul_transposed(sum_to(curved, count), inverse_upper)
         return InducingAdjoints(gram, moved=quadratic - linear + sum_to(exchange, count))
+
+
+def _projection(old: Basis, new: Basis, pairs: Array | None = None) -> Float[Array, "K P M"]:
+    """The matrix whose transpose predicts the old `v` from the new."""
+
+    def paired(matrices: Array) -> Array:
+        return matrices if pairs is None else matmul(matrices, pairs[None].astype(float))
+
+    prior, Z = new.sparse.prior, new.sparse.Z
+    # As a correction to Kzz = L L', an input that stays put keeps its jitter and white noise.
+    moved = prior.cross(Z, old.sparse.Z) - paired(prior.cross(Z, Z))
+    whitened = paired(new.factor.upper) + lower_matmul(new.factor.inverse, moved)
+    return matmul(whitened, old.factor.inverse_upper)
 
 
 @final

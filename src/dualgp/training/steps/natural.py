@@ -6,7 +6,7 @@ from typing import TypeAlias, final
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import AnyArray, ArrayLike
@@ -116,7 +116,9 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
         trust = jnp.where(sites_move, jnp.maximum(1.0, 2 * update.lag) ** -2, 1.0)
         gradient = jax.tree.map(lambda part: trust * part, gradient)
         params, optimiser = self.optimiser.step(state.params, state.optimiser, gradient, loss)
-        moved, sites = self._carry(update.sites, ascent.basis, params)
+        # A Gaussian's steps are never shortened, so they undo a carry's error before it compounds.
+        mean = None if self.start().likelihood.is_gaussian else update.mean
+        moved, sites = self._carry(update.sites, ascent.basis, params, mean)
         is_short = update.rate < rate
         info = StepInfo(scale * loss, update.rate, is_short, update.num_floored, trust / scale)
         return NaturalGradientState(
@@ -138,6 +140,10 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
     def _basis(self, state: NaturalGradientState) -> Basis:
         return Basis(self.optimiser.coordinates.sparse_model(state.params), state.factor)
 
-    def _carry(self, sites: Sites, basis: Basis, params: PyTree) -> tuple[Basis, Sites]:
+    def _carry(
+        self, sites: Sites, basis: Basis, params: PyTree, mean: Float[Array, "L M"] | None = None
+    ) -> tuple[Basis, Sites]:
         moved = self.optimiser.coordinates.sparse_model(params).factorise()
-        return moved, self.start().transport.carry(sites, basis, moved)
+        if mean is None:
+            return moved, self.start().transport.carry(sites, basis, moved)
+        return moved, self.start().transport.carry_about(sites, mean, basis, moved)
