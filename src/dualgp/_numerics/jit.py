@@ -13,20 +13,27 @@ from dualgp._numerics.meshes import partitioned
 
 # Together these compile a training loop in 60% of the time, and run it in 85%.
 _XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
+# With these too, a small program compiles in a fifth of the time.
+_HASTY_OPTIONS = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 
 
 @functools.cache
 def _xla_options() -> dict[str, int]:
     """Those that this XLA knows: it drops options from one release to the next."""
 
-    def is_known(name: str) -> bool:
-        try:
-            jax.jit(lambda: None, compiler_options={name: _XLA_OPTIONS[name]}).lower().compile()
-        except jax.errors.JaxRuntimeError:
-            return False
-        return True
+    return {name: value for name, value in _XLA_OPTIONS.items() if _are_known({name: value})}
 
-    return {name: value for name, value in _XLA_OPTIONS.items() if is_known(name)}
+
+def _are_known(options: dict[str, int]) -> bool:
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def tuned(jit: Callable, function: Callable, *spec_of: Callable) -> Callable:
@@ -54,3 +61,16 @@ def compiled(function: Callable) -> Callable:
             return results if is_tracing() else jax.block_until_ready(results)
 
     return run
+
+
+def hastily_compiled(function: Callable) -> Callable:
+    """`eqx.filter_jit` for the host to call on little work, where compiling is the whole cost."""
+
+    @functools.cache
+    def jitted() -> Callable:
+        options = _xla_options() | _HASTY_OPTIONS
+        allowing = jax.numpy_rank_promotion("allow")(function)
+        jit: Callable = eqx.filter_jit
+        return jit(allowing, compiler_options=options if _are_known(options) else None)
+
+    return functools.wraps(function)(lambda *args: jitted()(*args))

@@ -1,6 +1,7 @@
 """The estimators' choice of training method, by size and likelihood."""
 
 from collections.abc import Callable
+from typing import cast
 
 import equinox as eqx
 import jax
@@ -11,7 +12,10 @@ from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import bucket_size
 from dualgp.natural_gradients.step import natural_gradient_step, partition_variational
 from dualgp.objectives.bounds import elbo, tight_elbo
-from dualgp.training import Progress, fit_lbfgs, fit_natgrads, unit_free
+from dualgp.training import Progress, TrainingDiverged, fit_lbfgs, fit_natgrads, unit_free
+from dualgp.training.advice import in_stages
+from dualgp.training.endings import SHORT_RUN
+from dualgp.training.resolution import warn_if_too_few
 from dualgp.variational_families.base import AbstractVariationalFamily as Family
 
 _MOST_FOR_LBFGS = 2048  # Rows times latent functions. Beyond it, mini-batches get there sooner.
@@ -22,6 +26,20 @@ _MOST_AVERAGED = 65_536  # About how many rows the sites remember once their rat
 
 def train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Callable) -> tuple:
     """`report(progress, history)` is called now and then, and stops training by returning True."""
+    stops = [False]
+
+    def is_stopped(progress: Progress, history: np.ndarray) -> bool:
+        stops.append(report(progress, history))
+        return stops[-1]
+
+    with in_stages():
+        q, history = _train(q, data, num_iters, seed, is_stopped)
+    if not stops[-1] and (num_iters is None or num_iters >= SHORT_RUN):
+        warn_if_too_few(q, data)
+    return q, history
+
+
+def _train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Callable) -> tuple:
     likelihood, padded = q.likelihood, data.padded(_shared_size(data.n))
     bound = tight_elbo if likelihood.is_gaussian else elbo
     options: dict = {"train_data": padded, "objective": lambda q, d: -bound(q, d), "verbose": False}
@@ -61,7 +79,13 @@ def train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Ca
         return stops[-1] or bool(len(means) > 1 and means[-2] - means[-1] < enough)
 
     most = _MOST_STEADY if num_iters is None else -(-num_iters // 2)
-    q, history = run(most, most, has_levelled)
+    try:
+        q, history = run(most, most, has_levelled)
+    except TrainingDiverged as error:
+        if not error.stayed_finite:
+            raise
+        # The next stage goes on from the best model, with shorter steps.
+        q, history = cast(Family, error.model), np.asarray(error.history)
     rest = max(3 * _WINDOW, len(history)) if num_iters is None else num_iters - most
     if rest == 0 or stops[-1]:
         return q, np.asarray(history)

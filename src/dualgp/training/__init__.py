@@ -1,5 +1,6 @@
 """Training functions, and the pure steps that they run."""
 
+from dualgp.training.advice import StillImprovingWarning, TooFewInducingWarning
 from dualgp.training.fitting import fit, fit_ep, fit_lbfgs, fit_natgrads
 from dualgp.training.loop import TrainingDiverged, TrainingInterrupted
 from dualgp.training.monitor import Progress
@@ -13,7 +14,9 @@ __all__ = [
     "GradientStep",
     "NaturalGradientStep",
     "Progress",
+    "StillImprovingWarning",
     "StreamWarning",
+    "TooFewInducingWarning",
     "TrainingDiverged",
     "TrainingInterrupted",
     "fit",

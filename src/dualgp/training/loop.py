@@ -17,10 +17,18 @@ from dualgp._numerics.blas import one_blas_thread, with_one_blas_thread
 from dualgp._numerics.jit import compiled
 from dualgp.natural_gradients.step import StepInfo, require_rates
 from dualgp.prediction.fitted import AbstractFittedModel
+from dualgp.training import advice, endings
 from dualgp.training.checkpoints import Run
 from dualgp.training.monitor import Monitor
-from dualgp.training.sources.batches import AbstractBatches, AbstractSource, Resident
+from dualgp.training.sources.batches import (
+    AbstractBatches,
+    AbstractSource,
+    FullBatch,
+    Resident,
+    Shuffled,
+)
 from dualgp.training.sources.devices import Devices
+from dualgp.training.sources.streams import Stream
 from dualgp.training.steps.base import AbstractStep
 
 NEEDS_THE_HOST = (
@@ -34,6 +42,7 @@ _LIKELY_CAUSES = (
     "rate, and check that a custom kernel, likelihood or objective is finite, differentiable "
     "and of the right sign."
 )
+_SMALLER_STEPS = "Lower the optimiser's learning rate or natgrad_lr, or use larger batches."
 _BAD_START = (
     "The starting model cannot be evaluated. Check that the kernel is a valid covariance, that its "
     "variance and the mean suit the scale of y, and that jitter is not too small."
@@ -47,13 +56,19 @@ class _Unfinished(BaseException):
 
 
 class TrainingDiverged(_Unfinished, FloatingPointError):
-    """The loss stopped being finite.
+    """The loss stopped being finite, or ended far above its best.
 
     Args:
         message: What went wrong.
-        model: The last model with a finite loss. It is kept as an attribute, as is the next.
-        history: The finite losses. The last is that of `model`, and `iteration` counts them.
+        model: The last model with a finite loss, or the best if the loss stayed finite. It is kept
+            as an attribute, as is the next.
+        history: The losses up to that of `model`, which `iteration` counts.
+
+    Attributes:
+        stayed_finite: Whether it did, so that `model` is the best.
     """
+
+    stayed_finite = False
 
 
 class TrainingInterrupted(_Unfinished, KeyboardInterrupt):
@@ -94,14 +109,21 @@ def train(
             error.add_note(f"The model at iteration {run.iteration} is this error's .model.")
             raise
         step.warn_if_unfinished(run.state)
-        return step.model(run.result), jax.device_put(run.info.loss)
+        model = step.model(run.result)
+        if advice.is_wanted() and not monitor.was_asked_to_stop:
+            endings.advise(step, source, run, model, is_at_limit=run.iteration == num_iters)
+        return model, jax.device_put(run.info.loss)
 
 
 def _train_and_save(
     step: AbstractStep, source: AbstractSource, num_iters: int | None, monitor: Monitor, run: Run
 ) -> Run:
+    # A stream cannot go back to the batches from before a checkpoint.
+    lookout = endings.Lookout(run.iteration if isinstance(source, Stream) else 0)
+    if not isinstance(source, Stream):
+        lookout.see(run.info.loss)
     try:
-        _train_on_host(step, source, num_iters, monitor, run)
+        _train_on_host(step, source, num_iters, monitor, run, lookout)
     except KeyboardInterrupt:
         monitor.save(run)
         raise
@@ -109,11 +131,18 @@ def _train_and_save(
         monitor.save(run)
         # On a copy, so that a resumed run sees the same checks as one that never stopped.
         monitor.check(step, run := dataclasses.replace(run))
+    if not step.only_descends and run.iteration and not np.isfinite(run.best_score):
+        _require_no_climb(step, source, run, lookout, monitor.devices)
     return run
 
 
 def _train_on_host(
-    step: AbstractStep, source: AbstractSource, num_iters: int | None, monitor: Monitor, run: Run
+    step: AbstractStep,
+    source: AbstractSource,
+    num_iters: int | None,
+    monitor: Monitor,
+    run: Run,
+    lookout: endings.Lookout,
 ) -> None:
     devices, count, previous = monitor.devices, 1, None
     with monitor.progress_bar(run.iteration, num_iters) as report:
@@ -138,6 +167,8 @@ def _train_on_host(
             if not _is_finite(np, step.learned(state)):
                 raise _diverged(step, run, np.append(info.loss, np.nan), stretch, devices)
             previous = stretch
+            if not step.only_descends:
+                lookout.see(info.loss, stretch)
             run.infos, run.state = [*run.infos, info], state
             report(info)
             pace = devices.poll(count / (time.perf_counter() - began)).min()
@@ -177,8 +208,44 @@ def _diverged(
     )
 
 
+def _require_no_climb(
+    step: AbstractStep, source: AbstractSource, run: Run, lookout: endings.Lookout, devices: Devices
+) -> None:
+    """A history can only raise a suspicion. The two models are then scored on the same batches."""
+    losses, nat = run.info.loss, float(endings.nat_a_row(step, source.example, source.known_rows))
+    if not lookout.has_climbed(losses, nat):
+        return
+    iteration, stretch = lookout.best
+    best, window = stretch or (step.init(), None)
+    while (left := iteration - int(best.iteration)) > 0:
+        count = min(left, _LONGEST_STRETCH)
+        batches, count = (window, count) if stretch else source.window(iteration - left, count)
+        assert batches is not None
+        best, _ = _run(step, best, batches, count, devices)
+
+    def scores(state: PyTree) -> np.ndarray:
+        at = (eqx.tree_at(lambda s: s.iteration, state, jax.device_put(np.int64(i))) for i in last)
+        runs = (_run(step, *each, 1, devices) for each in zip(at, last.values(), strict=True))
+        return np.concatenate([info.loss for _, info in runs]) / nat
+
+    wanted = range(run.iteration)[-endings.BLOCK if source.example.is_batch else -1 :]
+    last: dict = {i: batches for i, batches in lookout.recent if i in wanted}
+    if not isinstance(source, Stream):
+        last |= {i: source.window(i, 1)[0] for i in wanted if i not in last}
+    if not endings.is_far_worse(ours := scores(run.state), theirs := scores(best)):
+        return
+    error = TrainingDiverged(
+        f"The loss ended {np.mean(ours - theirs):.3g} nats a row above its best, at iteration "
+        f"{iteration}. {_SMALLER_STEPS} The best model is this exception's .model.",
+        step.model(best) if iteration else step.start(),
+        jax.device_put(losses[: iteration + 1]),
+    )
+    error.stayed_finite = True
+    raise error
+
+
 def _train_traced(
-    step: AbstractStep, state: PyTree, batches: AbstractBatches, num_iters: int
+    step: AbstractStep, state: PyTree, batches: FullBatch | Shuffled, num_iters: int
 ) -> tuple[PyTree, Array]:
     def run(step: AbstractStep, state: PyTree, batches: AbstractBatches) -> tuple:
         state, info = _stretch(step, state, batches, np.int64(num_iters), max(num_iters, 1))
@@ -191,7 +258,12 @@ def _train_traced(
         (model, last), ~is_finite, f"The loss is not finite. {_LIKELY_CAUSES}"
     )
     history = jnp.where(jnp.arange(num_iters) < state.iteration, info.loss[:num_iters], last)
-    return model, history
+    if step.only_descends:
+        return model, history
+    nat = endings.nat_a_row(step, batches.at(state.iteration), batches.data)
+    has_climbed = endings.ends_far_above_its_best(history / nat, isinstance(batches, FullBatch))
+    message = f"The loss ended far above its best. {_SMALLER_STEPS}"
+    return eqx.error_if((model, history), has_climbed, message)
 
 
 @compiled

@@ -71,6 +71,7 @@ class Monitor:
             require_count("check_every", self.check_every),
         )
         self._patience = 10 if self.patience is None else require_count("patience", self.patience)
+        self.was_asked_to_stop = False
         if self.callback is not None and not callable(self.callback):
             raise TypeError(f"callback must be a function of one argument, not {self.callback!r}.")
         if not isinstance(self.checkpoint, str | os.PathLike | None):
@@ -111,7 +112,9 @@ class Monitor:
         """Make the check that is due, if one is."""
         is_due = run.iteration > run.checked_at and run.iteration % self._every == 0
         is_asked = self.is_active and is_due and self.check(step, run)
-        return bool(self.devices.poll(is_asked or run.checks_since_best >= self._patience).any())
+        stops = self.devices.poll(is_asked or run.checks_since_best >= self._patience)
+        self.was_asked_to_stop = bool(stops.any())
+        return self.was_asked_to_stop
 
     def check(self, step: AbstractStep, run: Run) -> bool:
         """Score the model, save the run and call the callback. Returns whether that said stop."""

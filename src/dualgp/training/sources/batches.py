@@ -68,6 +68,11 @@ class AbstractSource(abc.ABC):
     identity: PyTree
     epoch_rows: int
 
+    @property
+    def known_rows(self) -> Dataset:
+        """The rows that can be read at any time: all of them, or a stream's first piece."""
+        return self.identity[0]
+
     @abc.abstractmethod
     def window(self, start: int, count: int) -> tuple[AbstractBatches | None, int]:
         """Batches for up to `count` iterations from `start`, and how many: 0 at the end."""

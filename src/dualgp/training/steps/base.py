@@ -1,7 +1,7 @@
 """What every step is: `step(state, batch) -> (state, info)`, where a state is only arrays."""
 
 import abc
-from typing import Generic, TypeVar, cast
+from typing import ClassVar, Generic, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -52,6 +52,9 @@ class AbstractStep(Module, Generic[State]):
     loss: Loss
     reader: Reader | None = eqx.field(static=True)
 
+    #: Whether the loss never rises, and the step finds out for itself when to stop.
+    only_descends: ClassVar[bool] = False
+
     def init(self) -> State:
         """The state before the first step."""
         return _init(self.fixed())
@@ -86,6 +89,10 @@ class AbstractStep(Module, Generic[State]):
 
     def is_done(self, state: State) -> Array | bool:
         """Whether further steps from `state` would gain nothing."""
+        return False
+
+    def has_converged(self, state: State) -> bool:
+        """Whether a step that `only_descends` has stopped at `state`. It compiles nothing."""
         return False
 
     def renewed(self, state: State) -> State | None:

@@ -1,6 +1,7 @@
 """L-BFGS on the hyperparameters, with the sites converged at every trial point."""
 
 import warnings
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -59,6 +60,8 @@ class LBFGSStep(AbstractStep[LBFGSState]):
     tolerance: AnyArray
     num_rows: int = eqx.field(static=True)
 
+    only_descends: ClassVar[bool] = True
+
     def initial_state(self) -> LBFGSState:
         params = _flatten(self.coordinates.initial())
         sparse = self.coordinates.start.sparse_model()
@@ -97,6 +100,9 @@ class LBFGSStep(AbstractStep[LBFGSState]):
 
     def is_done(self, state: LBFGSState) -> Array:
         return state.phase == _DONE
+
+    def has_converged(self, state: LBFGSState) -> bool:
+        return int(state.phase) == _DONE
 
     def warn_if_unfinished(self, state: LBFGSState) -> None:
         if state.best.remaining > (0.1 if self.is_done(state) else 1.0):
