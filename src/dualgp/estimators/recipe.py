@@ -34,8 +34,7 @@ def train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Ca
 
     with in_stages():
         q, history = _train(q, data, num_iters, seed, is_stopped)
-    if not stops[-1] and (num_iters is None or num_iters >= SHORT_RUN):
-        warn_if_too_few(q, data)
+    warn_if_too_few(q, data, not stops[-1] and (num_iters is None or num_iters >= SHORT_RUN))
     return q, history
 
 

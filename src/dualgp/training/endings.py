@@ -118,22 +118,24 @@ def advise(
     source: AbstractSource,
     run: Run,
     model: AbstractFittedModel,
-    *,
-    is_at_limit: bool,
+    limit: int | None,
+    was_asked_to_stop: bool,
 ) -> None:
     """Warn if the run was still improving, or has settled with too few inducing inputs."""
-    if step.only_descends:
+    if was_asked_to_stop:
+        has_settled = False
+    elif step.only_descends:
         has_settled = step.has_converged(run.state)
     elif has_settled := run.iteration >= SHORT_RUN:
         nat = float(nat_a_row(step, source.example, source.known_rows))
         gain = recent_gain(run.info.loss / nat)
         has_settled = not gain
-        if gain and is_at_limit and run.checks_since_best == 0:
+        if gain and run.iteration == limit and run.checks_since_best == 0:
             advice.warn(
                 f"Training was still improving after {run.iteration} iterations: the last tenth of "
                 f"them gained {gain:.2g} nats a row. Pass a larger num_iters, or use fit_lbfgs, "
                 "which stops by itself.",
                 advice.StillImprovingWarning,
             )
-    if has_settled and isinstance(model, AbstractVariationalFamily):
-        warn_if_too_few(model, source.known_rows)
+    if isinstance(model, AbstractVariationalFamily):
+        warn_if_too_few(model, source.known_rows, has_settled)

@@ -110,8 +110,8 @@ def train(
             raise
         step.warn_if_unfinished(run.state)
         model = step.model(run.result)
-        if advice.is_wanted() and not monitor.was_asked_to_stop:
-            endings.advise(step, source, run, model, is_at_limit=run.iteration == num_iters)
+        if advice.is_wanted():
+            endings.advise(step, source, run, model, num_iters, monitor.was_asked_to_stop)
         return model, jax.device_put(run.info.loss)
 
 

@@ -45,9 +45,14 @@ class _Fit:
         return bool(variance > _LEAST_SHARE * np.var(self.mean))
 
 
-def warn_if_too_few(q: AbstractVariationalFamily, data: Dataset) -> None:
+def warn_if_too_few(q: AbstractVariationalFamily, data: Dataset, has_settled: bool) -> None:
     """`q` has been trained on `data`, or on more rows like them."""
+    if data.n <= q.num_inducing:
+        return
     with one_blas_thread(), np.errstate(all="ignore"):
+        if not has_settled:  # Its errors say nothing yet, but a longer fit must not compile.
+            _evaluated(q, data.on_host().take(np.zeros(2 * _PAIRS, int)))
+            return
         evidence = _evidence(q, data.on_host())
     if evidence:
         warn(
@@ -70,7 +75,7 @@ def _evidence(q: AbstractVariationalFamily, data: Dataset) -> str | None:
     near = _nearest(X[own], X, is_apart=True)
     # One shape for any data, so that a second fit compiles nothing.
     rows = pool.take(np.concatenate([np.resize(own, _PAIRS), np.resize(near, _PAIRS)]))
-    Z, *parts = jax.device_get(_at_rows(q, jax.device_put(rows.replace(weights=None))))
+    Z, *parts = _evaluated(q, rows)
     kept = np.tile(np.arange(_PAIRS) < len(own), 2)
     mean, unexplained, alpha, beta = (part[:, kept] for part in parts)
     weights = np.ones(1) if rows.weights is None else rows.weights[kept] / rows.weights[kept].mean()
@@ -122,6 +127,10 @@ def _nearest(
             distances[distances <= -own * (1 - 1e-13)] = np.inf
         found.append(distances.argmin(1))
     return np.concatenate(found)
+
+
+def _evaluated(q: AbstractVariationalFamily, rows: Dataset) -> tuple[np.ndarray, ...]:
+    return jax.device_get(_at_rows(q, jax.device_put(rows.replace(weights=None))))
 
 
 @hastily_compiled

@@ -37,7 +37,7 @@ class HoldSites(AbstractTransport):
         return sites.transformed(_projection(old, new, pairs))
 
     def carry_about(self, sites: Sites, mean: Float[Array, "L M"], old: Basis, new: Basis) -> Sites:
-        """`carry`, with the part of `mean` that the new inputs cannot express held as known.
+        """`carry` from `old`, with the part of `mean` that `new` cannot express held as known.
 
         Otherwise the sites ask for that part too, and the mean grows to supply it. Under a rough
         kernel it does so in proportion to the move, whatever its direction, so moves compound.
