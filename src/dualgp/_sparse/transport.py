@@ -49,7 +49,7 @@ class AbstractTransport(eqx.Module):
         """`sites`, whitened in `old`, after the hyperparameters have moved to `new`."""
 
     def carry_about(self, sites: Sites, mean: Float[Array, "L M"], old: Basis, new: Basis) -> Sites:
-        """`carry`, for one of many small moves from `old` to `new`. `q(v)` has about this `mean`."""
+        """`carry`, for one of many small moves from `old` to `new` of `sites` near this `mean`."""
         return self.carry(sites, old, new)
 
     @abc.abstractmethod
