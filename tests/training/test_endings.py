@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import dualgp as gp
-from dualgp.estimators import GPRegressor
+from dualgp.estimators import GPRegressor, recipe
 from dualgp.training import StillImprovingWarning, TooFewInducingWarning, advice, endings
 from dualgp.variational_families import DualVariationalGaussian, WhitenedVariationalGaussian
 
@@ -77,7 +77,7 @@ def test_shaking_the_inducing_inputs_does_not_inflate_the_mean():
         return jax.lax.scan(shake, (basis, q.sites(basis)), moves)[1]
 
     size = sizes(0.01 * np.random.default_rng(1).normal(size=(100, 16, 1)))
-    # The mean is projected at each move, which cannot lengthen it. Sites alone would triple it.
+    # The mean is projected at each move, which cannot lengthen it.
     assert size.max() <= 1.01 * size[0]
 
 
@@ -236,3 +236,19 @@ def test_an_estimator_warns_once_for_all_of_its_stages():
     with warnings.catch_warnings(record=True, action="always") as caught:
         GPRegressor(8, random_state=0).fit(x, y)
     assert [warning.category for warning in caught] == [TooFewInducingWarning]
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_an_estimator_goes_on_from_the_best_of_a_stage_that_climbed(monkeypatch):
+    ruinous = [adam(0.05, RUINOUS[1])]
+
+    def first_stage_climbs(**options):
+        return gp.fit_natgrads(**options | ({"optim": ruinous.pop()} if ruinous else {}))
+
+    monkeypatch.setattr(recipe, "fit_natgrads", first_stage_climbs)
+    rng = np.random.default_rng(5)
+    x = rng.uniform(-3, 3, (3000, 1))
+    y = np.sin(x[:, 0]) + 0.1 * rng.normal(size=3000)
+    model = GPRegressor(8, num_iters=1200, random_state=0).fit(x, y)
+    assert model.n_iter_ < 1200 and model.score(x, y) > 0.97  # The noise allows 0.98.
