@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from cases import TABLES, Arrays, Case, class_nlpd, read_rows, split, standardise, synthetic
+from dualgp.estimators.starts import default_kernel
 from report import markdown, setting
 from scipy import optimize, stats
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
@@ -25,7 +26,6 @@ from dualgp._numerics.jit import compiled
 from dualgp._sparse.basis import Design
 from dualgp._sparse.sites import RowSites
 from dualgp.estimators import GPClassifier, GPRegressor
-from dualgp.estimators.starts import default_kernel
 
 jax.config.update("jax_enable_x64", True)
 

@@ -108,7 +108,7 @@ def test_every_public_class_is_in_a_committed_file():
         if not name.startswith(("_", "Abstract", "Supports"))
         if item not in covered and not name.startswith("Hold")  # A transport is not a field.
     }
-    assert missing <= {"GramMatrix", "RandomFeatures", "Predictive"}  # Results, not parts.
+    assert missing <= {"GramMatrix", "RandomFeatures", "Predictive", "Default"}  # None is a part.
 
 
 @pytest.mark.parametrize("file", sorted(DATA.glob("*.dualgp")), ids=lambda file: file.name)

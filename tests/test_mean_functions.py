@@ -46,7 +46,7 @@ def test_the_default_linear_mean_trains_on_one_column():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: Linear().check_columns(2), r"Linear\(np.zeros\(2\)\)"),
+        (lambda: Linear(0.0).check_columns(2), r"Linear\(np.zeros\(2\)\)"),
         (lambda: Linear([1, 2, 3])(X), r"shape \(3,\), but the inputs have 2 columns"),
         (lambda: Linear(WEIGHTS, [1, 2])(X), r"bias .* shape \(2,\)"),
         (lambda: Constant([[1, 2]]).check_columns(2), r"gives shape \(1, 2\)"),

@@ -19,7 +19,7 @@ def q():
 
 
 def test_low_noise_variances_are_accurate_and_between_zero_and_the_prior():
-    q = gp.update(build(gp.likelihoods.Gaussian(1e-3)), gp.Dataset(X, Y))
+    q = gp.update(build(gp.likelihoods.Gaussian(1e-3), jitter=1e-6), gp.Dataset(X, Y))
     x = np.concatenate([Z, X[::2], np.linspace(3, 12, 99), [1000.0]])
     expected_mean, covariance = titsias(x, precision=1e6)
     for model in (q, q.condition()):

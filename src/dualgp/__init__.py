@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from dualgp import (
+    clues,
     gps,
     inducing,
     io,
@@ -21,6 +22,7 @@ from dualgp import (
 from dualgp._data.dataset import Dataset
 from dualgp._inference.leave_one_out import leave_one_out
 from dualgp._inference.online import update
+from dualgp._initialise.start import initialise
 from dualgp.io.models import load, save
 from dualgp.io.summaries import summary
 from dualgp.parameters import freeze
@@ -37,6 +39,7 @@ from dualgp.training import (
 __all__ = [
     "Dataset",
     "TrainingDiverged",
+    "clues",
     "fit",
     "fit_ep",
     "fit_exact",
@@ -46,6 +49,7 @@ __all__ = [
     "freeze",
     "gps",
     "inducing",
+    "initialise",
     "io",
     "kernels",
     "leave_one_out",

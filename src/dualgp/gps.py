@@ -17,7 +17,9 @@ from dualgp._numerics.modules import Module
 from dualgp.kernels import AbstractKernel
 from dualgp.likelihoods import AbstractLikelihood
 from dualgp.mean_functions import AbstractMeanFunction, Zero
-from dualgp.parameters import freeze_inside
+from dualgp.parameters import Default, freeze_inside
+
+_JITTER = Default(1e-6)
 
 Part = TypeVar("Part")
 #: One part, or a list with one for each latent function. Either may be frozen whole.
@@ -31,7 +33,8 @@ class Prior(Module):
     Args:
         kernel: A kernel, or a list with one per latent function. A list of one is shared by all.
         mean_function: A mean function, or a list as for `kernel`. Zero by default.
-        jitter: Added to the diagonal of `Kzz`, relative to the prior variance.
+        jitter: Added to the diagonal of `Kzz`, relative to the prior variance. Left out, it is
+            less where it would be over a thousandth of the noise variance, down to 1e-12.
 
     Example:
         >>> import jax
@@ -46,18 +49,20 @@ class Prior(Module):
     kernel: AbstractKernel | tuple[AbstractKernel, ...]
     mean_function: AbstractMeanFunction | tuple[AbstractMeanFunction, ...]
     jitter: float = eqx.field(static=True)
+    follows_noise: bool | None = eqx.field(static=True, default=None, init=False)
 
     def __init__(
         self,
         kernel: OneOrEach[AbstractKernel],
         mean_function: OneOrEach[AbstractMeanFunction] | None = None,
-        jitter: ArrayLike = 1e-6,
+        jitter: ArrayLike = _JITTER,
     ):
         require_x64()
         mean_function = Zero() if mean_function is None else mean_function
         self.kernel = _one_or_tuple("kernel", kernel, AbstractKernel)
         self.mean_function = _one_or_tuple("mean_function", mean_function, AbstractMeanFunction)
         self.jitter = float(as_float("jitter", jitter))
+        self.follows_noise = isinstance(jitter, Default) or None
         require("jitter", self.jitter, 0 <= self.jitter < np.inf, "finite and non-negative")
 
     def __mul__(self, likelihood: AbstractLikelihood | NonTrainable) -> "JointModel":
@@ -79,9 +84,11 @@ class Prior(Module):
         """Each kernel's covariance of the rows of `X` with themselves."""
         return jnp.stack([kernel.gram(X).as_matrix() for kernel in self.kernels])
 
-    def jittered_gram(self, Z: Float[Array, "M D"]) -> Float[Array, "K M M"]:
-        """`gram` at the inducing inputs `Z`, with the jitter on its diagonal."""
-        jitter = self.jitter * self.typical_variance(Z)[..., None]
+    def jittered_gram(
+        self, Z: Float[Array, "M D"], jitter: Array | float | None = None
+    ) -> Float[Array, "K M M"]:
+        """`gram` at the inducing inputs `Z`, with the `jitter`, or its own, on the diagonal."""
+        jitter = ((self.jitter if jitter is None else jitter) * self.typical_variance(Z))[..., None]
         return self.gram(Z) + jitter * jnp.eye(len(Z))[None]
 
     def cross(self, Z: Float[Array, "M D"], X: Float[Array, "N D"]) -> Float[Array, "K M N"]:
@@ -135,7 +142,7 @@ class JointModel(Module):
                     f"{name} lists {len(part)} entries, but {type(likelihood).__name__} has "
                     f"{count} latent function(s). Give one in all, or one for each."
                 )
-        self.prior = Prior(**parts, jitter=prior.jitter)
+        self.prior = prior._replace(**parts)
         self.likelihood = likelihood
 
     def check_columns(self, num_columns: Integer) -> None:

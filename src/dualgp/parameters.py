@@ -26,6 +26,7 @@ from dualgp._numerics.arrays import (
 from dualgp._numerics.modules import Module
 
 Tree = TypeVar("Tree")
+Parameter = TypeVar("Parameter", bound="AbstractParameter")
 #: A number or an array, or a wrapper that holds one, such as `PositiveReal`.
 ParameterLike: TypeAlias = ArrayLike | paramax.AbstractUnwrappable
 
@@ -50,15 +51,26 @@ class SupportsLogProb(Protocol):
 _Prior: TypeAlias = SupportsLogProb | None
 
 
+class Default(float):
+    """A number that stands in for an argument that was left out."""
+
+    def __repr__(self) -> str:
+        return f"unset({float(self)})"
+
+
 class AbstractParameter(Module, paramax.AbstractUnwrappable):
     """An unconstrained array `raw`, which optimisers move, and its map to a valid value.
 
     A `prior` is any hashable object with `log_prob(value)`, such as those of `dualgp.priors`.
     It is a density on the constrained value.
+
+    Attributes:
+        unset: The default `raw` of a parameter that was left out, until a fit sets it, or `None`.
     """
 
     raw: Array
     prior: _Prior = eqx.field(static=True)
+    unset: tuple[float, ...] | None = eqx.field(static=True, default=None, init=False)
 
     @abc.abstractmethod
     def unwrap(self) -> Float[Array, "..."]:
@@ -90,7 +102,7 @@ class Real(AbstractParameter):
 
     def __init__(self, value: ArrayLike, prior: _Prior = None, *, name: str = "value"):
         self.raw = to_device(_finite(name, value))
-        self.prior = prior
+        self.prior, self.unset = prior, None
 
     def unwrap(self) -> Float[Array, "..."]:
         return self.raw
@@ -119,7 +131,7 @@ class PositiveReal(AbstractParameter):
         value = _finite(name, value)
         require(name, value, value > 0, "positive")
         self.raw = to_device(inverse_softplus(value))
-        self.prior = prior
+        self.prior, self.unset = prior, None
 
     def unwrap(self) -> Float[Array, "..."]:
         return jax.nn.softplus(self.raw)
@@ -134,17 +146,24 @@ class SigmoidBounded(AbstractParameter):
         low: The lower bound.
         high: The upper bound.
         prior: A density on the value, such as one of `dualgp.priors`.
+        name: What error messages call the value.
     """
 
     low: float = eqx.field(static=True)
     high: float = eqx.field(static=True)
 
     def __init__(
-        self, value: ArrayLike, low: ArrayLike = 0.0, high: ArrayLike = 1.0, prior: _Prior = None
+        self,
+        value: ArrayLike,
+        low: ArrayLike = 0.0,
+        high: ArrayLike = 1.0,
+        prior: _Prior = None,
+        *,
+        name: str = "value",
     ):
-        value, (low, high) = _finite("value", value), _finite("low and high", [low, high])
-        self.low, self.high, self.prior = float(low), float(high), prior
-        require("value", value, (low < value) & (value < high), f"between {low} and {high}")
+        value, (low, high) = _finite(name, value), _finite("low and high", [low, high])
+        self.low, self.high, self.prior, self.unset = float(low), float(high), prior, None
+        require(name, value, (low < value) & (value < high), f"between {low} and {high}")
         self.raw = to_device(numpy_for(value).log((value - low) / (high - value)))
 
     def unwrap(self) -> Float[Array, "..."]:
@@ -166,7 +185,7 @@ class LowerTriangular(AbstractParameter):
         is_lower = numpy_for(value).triu(value, 1) == 0
         require(name, value, is_lower, "lower triangular", "Pass a Cholesky factor.")
         self.raw = to_device(value)
-        self.prior = prior
+        self.prior, self.unset = prior, None
 
     def unwrap(self) -> Float[Array, "..."]:
         return jnp.tril(self.raw)
@@ -192,6 +211,24 @@ def is_free(node: object, kind: type[AbstractParameter] = PositiveReal) -> bool:
     return isinstance(node, kind) and eqx.is_array(node.raw) and node.prior is None
 
 
+def left_out(kind: Callable[..., Parameter], value: ArrayLike, name: str) -> Parameter:
+    """A parameter that reads as `value` until a fit sets it from the data."""
+    with jax.ensure_compile_time_eval():  # A model may be built under jit.
+        parameter = kind(value, name=name)
+    return parameter._replace(unset=tuple(np.asarray(parameter.raw).ravel().tolist()))
+
+
+def as_given(tree: Tree) -> Tree:
+    """`tree` with no parameter unset."""
+
+    def is_unset(node: object) -> bool:
+        return isinstance(node, AbstractParameter) and node.unset is not None
+
+    return jax.tree.map(
+        lambda node: node._replace(unset=None) if is_unset(node) else node, tree, is_leaf=is_unset
+    )
+
+
 def parameter_shape(parameter: ParameterLike) -> tuple[int, ...]:
     return jax.eval_shape(lambda: paramax.unwrap(parameter)).shape
 
@@ -205,7 +242,8 @@ def learnable(
         kind: The constraint, such as `PositiveReal`.
         name: What error messages call the value.
         scalar: Whether to refuse anything but one number.
-        **field_options: Passed to `equinox.field`, such as `default`.
+        **field_options: Passed to `equinox.field`, such as `default`. A field that is left at a
+            number given as its `default` is unset, and the first fit sets it from the data.
 
     Example:
         >>> import jax
@@ -222,7 +260,9 @@ def learnable(
     """
 
     def wrap(value: ParameterLike | None) -> paramax.AbstractUnwrappable:
-        if not isinstance(value, paramax.AbstractUnwrappable):
+        if isinstance(value, Default):
+            value = left_out(kind, float(value), name)
+        elif not isinstance(value, paramax.AbstractUnwrappable):
             value = kind(value, name=name)
         elif type(value) is not kind:
             kind(paramax.unwrap(value), name=name)  # Its value must still be valid here.
@@ -230,6 +270,8 @@ def learnable(
             raise ValueError(f"{name} must be one number, but has shape {shape}.")
         return value
 
+    if isinstance(default := field_options.get("default"), int | float):
+        field_options["default"] = Default(default)
     return eqx.field(converter=wrap, metadata={"wrap": wrap}, **field_options)
 
 

@@ -85,7 +85,7 @@ def test_plain_fit_descends_the_true_gradient_in_everything(family, name):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [(Dual, "student"), (Moment, "gaussian"), (Whitened, "uneven")]
+    ("family", "name"), [(Dual, "gaussian"), (Moment, "student"), (Whitened, "uneven")]
 )
 def test_a_family_keeps_what_it_holds_while_the_hyperparameters_move(family, name):
     q, data = problem(family, name)

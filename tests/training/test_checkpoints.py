@@ -110,6 +110,13 @@ def test_a_checkpoint_of_the_first_release_resumes(tmp_path, name):
     assert_same(gp.load(path), q)
 
 
+def test_a_run_that_began_in_the_first_release_resumes_again(tmp_path):
+    path = shutil.copy(FORMAT_1 / "raw_natgrads.npz", tmp_path)
+    run("raw_natgrads", checkpoint=path, num_iters=SAVED_AT + 3)
+    history = run("raw_natgrads", checkpoint=path)[1]
+    np.testing.assert_allclose(history, LOSSES["raw_natgrads"], rtol=1e-6)
+
+
 def test_the_first_releases_file_of_another_run_is_refused(tmp_path):
     path = shutil.copy(FORMAT_1 / "natgrads.npz", tmp_path)
     others = {"natgrad_lr": 0.2}, {"key": jax.random.key(5)}, {"validation_data": None}

@@ -93,6 +93,20 @@ def test_mini_batches_of_steep_counts_end_near_lbfgs(seed):
     assert loss_a_row(q, data) < loss_a_row(lbfgs(data, start)[0], data) + 1
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_counts_stay_finite_while_a_period_and_the_inducing_inputs_both_move():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 13, 500)
+    f = 7 + np.sin(2 * np.pi * x) + 0.5 * np.cos(4 * np.pi * x)
+    model = gp.gps.Prior(gp.kernels.Periodic(), gp.mean_functions.Constant())
+    start = DualVariationalGaussian(model * gp.likelihoods.Poisson(), gp.inducing.kmeans(x, 16))
+    data = gp.Dataset(x, rng.poisson(np.exp(f)))
+    q, _ = gp.fit_natgrads(model=start, train_data=data, batch_size=128, verbose=False)
+    # One count gives its log rate to 0.03.
+    assert np.std(q.marginals(x)[0] - f) < 0.03
+
+
 @pytest.mark.parametrize("multiple", [None, pytest.param(1e-6, marks=pytest.mark.slow)])
 def test_a_climb_raises_with_the_best_model(multiple):
     objective = multiple and (lambda q, data: -multiple * gp.objectives.elbo(q, data))

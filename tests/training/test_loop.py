@@ -74,7 +74,9 @@ def test_what_needs_the_host_is_refused_under_jit():
 
 def test_the_public_step_in_a_scan_equals_fit_natgrads():
     source = shuffled(gp.Dataset(*arrays()), seed_of(None), BATCH)
-    step = gp.training.NaturalGradientStep(model(), source.example)
+    step = gp.training.NaturalGradientStep(
+        model(), source.example, start_from=gp.Dataset(*arrays())
+    )
 
     @jax.jit
     def run(state):
@@ -129,12 +131,13 @@ def test_divergence_hands_over_the_last_finite_model(jump, options):
 
 def test_a_start_that_cannot_be_evaluated_says_so():
     X, y = arrays()
+    data = gp.Dataset(X, 1e200 * y)
     with pytest.raises(gp.TrainingDiverged, match=r"iteration 0\. The starting model") as caught:
-        natgrads(train_data=gp.Dataset(X, 1e200 * y))
-    assert_same(caught.value.model, model())
+        natgrads(train_data=data)
+    assert_same(caught.value.model, gp.initialise(model(), data))
 
 
 def test_no_iterations_return_the_start():
     fitted, history = natgrads(num_iters=0)
     assert history.shape == (0,)
-    assert_same(fitted, model(), 1e-12)
+    assert_same(fitted, gp.initialise(model(), gp.Dataset(*arrays())), 1e-9)

@@ -189,7 +189,7 @@ def test_the_public_step_reads_its_loss_for_each_shape_of_batch():
 
 
 def test_what_is_done_to_the_gradient_shows_in_the_info():
-    q = start(Whitened, gp.likelihoods.Gaussian(0.05))
+    q = gp.initialise(start(Whitened, gp.likelihoods.Gaussian(0.05)), DATA, keep_given=True)
 
     def loss(q, data):
         return -elbo(q, data) / 8

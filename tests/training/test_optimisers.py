@@ -16,7 +16,8 @@ from fitting_helpers import Whitened, arrays, assert_same, model, natgrads
 import dualgp as gp
 from dualgp.objectives import elbo
 
-DATA, START = gp.Dataset(*arrays()), model(Whitened)
+DATA = gp.Dataset(*arrays())
+START = gp.initialise(model(Whitened), DATA)
 value_and_gradient = jax.jit(jax.value_and_grad(lambda q: -elbo(q, DATA)))
 
 

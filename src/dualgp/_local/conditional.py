@@ -69,10 +69,11 @@ def chunk_size(num_neighbours: int, sparse: SparseModel) -> int:
 
 def factorise(sparse: SparseModel) -> Basis:
     """With no inducing inputs, one that explains nothing stands in, so that no array is empty."""
-    if len(sparse.Z):
-        return sparse.factorise()
-    basis = SparseModel(sparse.model, jnp.zeros((1, sparse.Z.shape[1]))).factorise()
-    return Basis(basis.sparse, jax.tree.map(jnp.zeros_like, basis.factor))
+    Z = sparse.Z if len(sparse.Z) else jnp.zeros((1, sparse.Z.shape[1]))
+    # What jitter hides is kept among the neighbours, so it need not follow the noise.
+    factor = cholesky(sparse.prior.jittered_gram(Z))
+    factor = factor if len(sparse.Z) else jax.tree.map(jnp.zeros_like, factor)
+    return Basis(SparseModel(sparse.model, Z), factor)
 
 
 def gather(seen: Observations, index: Int[Array, "B n"]) -> Observations:

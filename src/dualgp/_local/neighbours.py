@@ -134,6 +134,10 @@ class LocalBasis(Basis):
         return LocalBasis(basis.sparse, basis.factor, X, seen, reference, points, mark, count)
 
     @property
+    def jitter(self) -> float:
+        return self.sparse.prior.jitter
+
+    @property
     def num_neighbours(self) -> int:
         return self.count
 

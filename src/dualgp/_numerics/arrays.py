@@ -53,6 +53,11 @@ def numpy_for(tree: PyTree) -> ModuleType:
     return jnp if is_traced(tree) else np
 
 
+def current_numpy() -> ModuleType:
+    """NumPy, unless we are inside a transformation."""
+    return jnp if is_tracing() else np
+
+
 def as_float(name: str, value: ArrayLike) -> AnyArray:
     """`value` in float64: a NumPy array if it is concrete, and a JAX one if it is traced."""
     try:

@@ -73,4 +73,5 @@ def hastily_compiled(function: Callable) -> Callable:
         jit: Callable = eqx.filter_jit
         return jit(allowing, compiler_options=options if _are_known(options) else None)
 
-    return functools.wraps(function)(lambda *args: jitted()(*args))
+    nested = eqx.filter_jit(function)
+    return functools.wraps(function)(lambda *args: (nested if is_tracing() else jitted())(*args))

@@ -10,6 +10,7 @@ from typing import ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from dualgp._data.row_sums import Rows, chunk_size, sum_rows
@@ -17,6 +18,9 @@ from dualgp._numerics.arrays import AnyArray
 from dualgp._numerics.linalg import Cholesky, cholesky, lower_matmul
 from dualgp.gps import JointModel, Prior
 from dualgp.likelihoods import AbstractLikelihood
+
+_NOISE_SHARE, _LEAST_JITTER = 1e-3, 1e-12  # Jitter costs the bound half of that share a row.
+_DELICATE_JITTER = 1e-9
 
 
 class SparseModel(eqx.Module):
@@ -49,8 +53,27 @@ class SparseModel(eqx.Module):
     def chunk(self) -> int:
         return chunk_size(len(self.Z), self.num_latents)
 
+    @property
+    def jitter(self) -> Float[Array, "K 1"] | float:
+        """Relative to each kernel's variance. The default must not compete with the noise."""
+        prior, field = self.prior, self.likelihood.noise_field
+        if not prior.follows_noise or field is None:
+            return prior.jitter
+        count = self.likelihood.num_target_columns
+        noise = jnp.broadcast_to(getattr(self.likelihood, field) ** 2, count)
+        noise = jnp.pad(noise, (0, max(0, self.num_latents - count)), constant_values=np.inf)
+        noise = noise.reshape(len(prior.kernels), -1).min(1, keepdims=True)
+        variance = prior.typical_variance(self.Z)
+        is_less = _NOISE_SHARE * noise < prior.jitter * variance
+        share = _NOISE_SHARE * jnp.where(is_less, noise, 1.0) / variance
+        return jnp.where(is_less, jnp.maximum(share, _LEAST_JITTER), prior.jitter)
+
+    def gram(self) -> Float[Array, "K M M"]:
+        """`Kzz`, with its jitter."""
+        return self.prior.jittered_gram(self.Z, self.jitter)
+
     def factorise(self) -> "Basis":
-        return Basis(self, cholesky(self.model.prior.jittered_gram(self.Z)))
+        return Basis(self, cholesky(self.gram()))
 
 
 class Projection(eqx.Module):
@@ -82,14 +105,21 @@ class Basis(eqx.Module):
 
     def whiten(self, covariance: Float[Array, "_ M N"]) -> Float[Array, "_ M N"]:
         """From something's `covariance` with the inducing values, its covariance with `v`."""
-        if self.is_delicate:
-            return self.factor.solve(covariance)
-        return lower_matmul(self.factor.inverse, covariance)
+        return self.if_delicate(
+            lambda: self.factor.solve(covariance),
+            lambda: lower_matmul(self.factor.inverse, covariance),
+        )
 
     @property
-    def is_delicate(self) -> bool:
-        """Whether a product with `L⁻¹`, which errs by `ε / √jitter`, could rival the jitter."""
-        return self.sparse.prior.jitter < 1e-9
+    def jitter(self) -> Float[Array, "K 1"] | float:
+        """That in the factorised matrix, relative to the prior variance."""
+        return self.sparse.jitter
+
+    def if_delicate(self, careful: Callable, quick: Callable) -> PyTree:
+        """`quick()`, or `careful()` if the `ε / √jitter` error of `L⁻¹` could rival the jitter."""
+        if isinstance(jitter := self.jitter, float):
+            return careful() if jitter < _DELICATE_JITTER else quick()
+        return lax.cond(jitter.min() < _DELICATE_JITTER, careful, quick)
 
     @property
     def num_neighbours(self) -> int:
@@ -104,7 +134,7 @@ class Basis(eqx.Module):
     def noise_stddev(self) -> Float[Array, "K M"]:
         """Of what is added to the function to give each inducing value: here, the jitter."""
         prior, Z = self.sparse.prior, self.sparse.Z
-        return jnp.sqrt(prior.jitter * prior.typical_variance(Z)) * jnp.ones((1, len(Z)))
+        return jnp.sqrt(self.jitter * prior.typical_variance(Z)) * jnp.ones((1, len(Z)))
 
     # A basis that also conditions each row on its neighbours replaces the next four.
 

@@ -90,11 +90,10 @@ def _sum_chunk(
     # One product gives both the marginal variances and their derivative in Kzx.
     explained = matmul(point.gain, projection.whitened)
     variance = projection.variance - jnp.sum(explained * projection.cross, axis=-2)
-    moments = Moments(
-        point.posterior.mean_at(projection), non_negative(variance), projection.residual
+    variance = point.basis.if_delicate(
+        lambda: point.posterior.marginals(projection).variance, lambda: non_negative(variance)
     )
-    if point.basis.is_delicate:
-        moments = point.posterior.marginals(projection)
+    moments = Moments(point.posterior.mean_at(projection), variance, projection.residual)
     values, pull_terms = eqx.filter_vjp(
         lambda sparse, moments: term(sparse.likelihood, rows, moments), sparse, moments
     )
@@ -141,7 +140,7 @@ def _sum_chunk(
 
 def _inducing_gradient(sparse: SparseModel, adjoints: InducingAdjoints) -> SparseModel:
     def linearised(moving: SparseModel) -> Float[Array, ""]:
-        total = jnp.sum(adjoints.gram * moving.model.prior.jittered_gram(moving.Z))
+        total = jnp.sum(adjoints.gram * moving.gram())
         if adjoints.mean is not None:
             total += jnp.sum(adjoints.mean * moving.mean(moving.Z))
         if adjoints.moved is not None:

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import ArrayLike, Integer, as_float, require, require_count
-from dualgp.estimators import recipe, starts
+from dualgp.estimators import models, recipe
 from dualgp.estimators.table import Scaling, merge_rows
 from dualgp.kernels import AbstractKernel
 from dualgp.likelihoods import AbstractLikelihood, Predictive
@@ -61,8 +61,10 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         """The default's name, and what builds the likelihood of each name."""
 
     @abc.abstractmethod
-    def _targets(self, likelihood: AbstractLikelihood, y: np.ndarray, weights: np.ndarray) -> tuple:
-        """`y` as the likelihood will see it, and a first value for the constant mean."""
+    def _targets(
+        self, likelihood: AbstractLikelihood, y: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """`y` as the likelihood will see it."""
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -102,24 +104,24 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         if self.__sklearn_is_fitted__():
             scaling = self.x_scaling_.widened(X)
             data = Dataset(scaling.apply(X), y, weights=weights)
-            self.model_, self.x_scaling_ = starts.absorb(self.model_, data, size), scaling
+            self.model_, self.x_scaling_ = models.absorb(self.model_, data, size), scaling
         else:
             self._train(X, y, weights, size)
         return self
 
     def _train(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray, num_inducing: int) -> None:
         num_iters = None if self.num_iters is None else require_count("num_iters", self.num_iters)
-        kernel = self._given("kernel", "rbf", starts.KERNELS)
+        kernel = self._given("kernel", "rbf", models.KERNELS)
         likelihood = self._given("likelihood", *self._likelihoods())
         likelihood = likelihood if isinstance(likelihood, AbstractLikelihood) else likelihood()
         likelihood.check_targets(y)
 
         X, y, weights = merge_rows(X, y, weights)
         self.x_scaling_ = Scaling.of_bulk(X, weights, limit=5.0)
-        X, (y, mean) = self.x_scaling_.apply(X), self._targets(likelihood, y, weights)
+        X, y = self.x_scaling_.apply(X), self._targets(likelihood, y, weights)
         seed = int(check_random_state(self.random_state).randint(2**31))
         data = Dataset(X, y, weights=weights)
-        start = starts.initial_model(kernel, likelihood, mean, data, num_inducing, seed)
+        start = models.initial_model(kernel, likelihood, data, num_inducing, seed)
         try:
             model, history = recipe.train(start, data, num_iters, seed, self._report)
         except TrainingInterrupted as interrupted:

@@ -104,7 +104,9 @@ class GPClassifier(ClassifierMixin, AbstractGP):
             "ordinal": lambda: likelihoods.Ordinal(count),
         }
 
-    def _targets(self, likelihood: AbstractLikelihood, y: np.ndarray, weights: np.ndarray) -> tuple:
+    def _targets(
+        self, likelihood: AbstractLikelihood, y: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
         if getattr(likelihood, "num_classes", None) != max(2, len(self.classes_)):
             raise ValueError(
                 f"y has {len(self.classes_)} classes, and {type(likelihood).__name__} is not a "
@@ -115,4 +117,4 @@ class GPClassifier(ClassifierMixin, AbstractGP):
                 f"An ordinal likelihood needs numbers for labels, but y has {self.classes_}, which "
                 "would be ranked alphabetically. Pass their ranks, such as a categorical's codes."
             )
-        return y, np.zeros(likelihood.num_latents)
+        return y

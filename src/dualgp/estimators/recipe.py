@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import optax
 
+from dualgp._advice import in_stages
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import bucket_size
 from dualgp.natural_gradients.step import natural_gradient_step, partition_variational
 from dualgp.objectives.bounds import elbo, tight_elbo
 from dualgp.training import Progress, TrainingDiverged, fit_lbfgs, fit_natgrads, unit_free
-from dualgp.training.advice import in_stages
 from dualgp.training.endings import SHORT_RUN
 from dualgp.training.resolution import warn_if_too_few
 from dualgp.variational_families.base import AbstractVariationalFamily as Family
@@ -42,6 +42,7 @@ def _train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: C
     likelihood, padded = q.likelihood, data.padded(_shared_size(data.n))
     bound = tight_elbo if likelihood.is_gaussian else elbo
     options: dict = {"train_data": padded, "objective": lambda q, d: -bound(q, d), "verbose": False}
+    options["keep_given"] = True  # The start has been chosen.
     batch_size, history = max(512, 2 * q.num_inducing), np.zeros(0)
 
     def is_stopped(progress: Progress) -> bool:

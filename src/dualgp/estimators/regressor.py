@@ -1,8 +1,9 @@
 """Regression on real numbers, counts, positive values and proportions."""
 
+from functools import partial
+
 import numpy as np
 from jaxtyping import Float
-from scipy.special import logit
 from sklearn.base import RegressorMixin
 
 from dualgp import likelihoods
@@ -10,7 +11,7 @@ from dualgp._numerics.arrays import ArrayLike, as_float
 from dualgp.estimators.base import AbstractGP, scoped
 from dualgp.estimators.table import Scaling
 from dualgp.likelihoods import AbstractLikelihood
-from dualgp.parameters import SigmoidBounded
+from dualgp.parameters import SigmoidBounded, left_out
 
 Vector = Float[np.ndarray, " N"]
 
@@ -97,7 +98,8 @@ class GPRegressor(RegressorMixin, AbstractGP):
         return np.asarray(log_prob) - np.log(self.y_scaling_.spread)
 
     def _likelihoods(self) -> tuple[str, dict]:
-        noise = SigmoidBounded(0.5, 1e-4, 10.0)  # Unbounded, it would vanish on a constant target.
+        # Unbounded, it would vanish on a constant target.
+        noise = left_out(partial(SigmoidBounded, low=1e-4, high=10.0), 0.5, "noise")
         return "gaussian", {
             "gaussian": lambda: likelihoods.Gaussian(noise),
             "student_t": lambda: likelihoods.StudentT(SigmoidBounded(4.0, 2.0, 100.0), noise),
@@ -108,13 +110,12 @@ class GPRegressor(RegressorMixin, AbstractGP):
             "beta": likelihoods.Beta,
         }
 
-    def _targets(self, likelihood: AbstractLikelihood, y: np.ndarray, weights: np.ndarray) -> tuple:
+    def _targets(
+        self, likelihood: AbstractLikelihood, y: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        self.y_scaling_ = Scaling()
         if likelihood.noise_field is not None:
             # Only noise with heavy tails can leave wild targets out of their scale.
             measure = Scaling.of if likelihood.log_concave else Scaling.of_bulk
             self.y_scaling_ = measure(y, weights, if_constant=abs(y[0]) or 1.0)
-            return self.y_scaling_.apply(y), 0.0
-        self.y_scaling_, mean = Scaling(), np.average(y, weights=weights)
-        if isinstance(likelihood, likelihoods.LOG_LINKED):
-            return y, np.log(mean or 0.5 / weights.sum())
-        return y, logit(mean) if isinstance(likelihood, likelihoods.Beta) else 0.0
+        return self.y_scaling_.apply(y)

@@ -19,12 +19,18 @@ import numpy as np
 import paramax
 
 from dualgp._numerics.arrays import is_traced, require_x64
+from dualgp.gps import Prior
 from dualgp.io.archive import CHECKPOINT, FilePath, Refusal, blaming, read_archive, write_archive
 from dualgp.parameters import AbstractParameter
 from dualgp.variational_families import AbstractVariationalFamily
 
 _KIND, _VERSION = "dualgp model", 2
 _USER = "user."
+_NEW_IN_FORMAT_2 = (
+    (AbstractVariationalFamily, "input_names"),
+    (AbstractParameter, "unset"),
+    (Prior, "follows_noise"),
+)
 
 # These names, and the fields of these classes, are the file format: add to them, never rename.
 _PUBLIC_NAMES = {
@@ -327,8 +333,8 @@ def _decode(tree: object, table: dict[str, Any], arrays: dict[str, np.ndarray]) 
 def _fill(name: str, kind: Any, values: dict[str, object]) -> object:
     """An instance of `kind` that holds exactly `values`, as unflattening a pytree would give."""
     fields = _field_names(kind) if isinstance(kind, type) else None
-    if fields and issubclass(kind, AbstractVariationalFamily):
-        values = {"input_names": None, **values}  # Format 1 had no names.
+    for owner, field in _NEW_IN_FORMAT_2:
+        values = {field: None, **values} if fields and issubclass(kind, owner) else values
     if fields is None or set(fields) != set(values):
         raise Refusal(
             f"{name.removeprefix(_USER)} was saved with the fields {list(values)}, but here it "

@@ -25,8 +25,10 @@ from dualgp._numerics.arrays import (
     require_count,
 )
 from dualgp._numerics.modules import Module
+from dualgp.clues import AbstractPart, Clues, Values, inside, joined
 from dualgp.kernels.columns import active_columns, as_active_dims
 from dualgp.kernels.features import Draws, RandomFeatures, draw_signs
+from dualgp.kernels.guesses import guesses, held
 from dualgp.parameters import Learnable, ParameterLike, PositiveReal, freeze_inside, learnable
 
 #: What a kernel can be added to or multiplied by. A number stands for a `Constant`.
@@ -48,7 +50,7 @@ class GramMatrix(Module):
         return self.matrix
 
 
-class AbstractKernel(Module):
+class AbstractKernel(AbstractPart):
     """A covariance function. A subclass needs only `__call__`, on two rows.
 
     However it is reached, a subclass's `__call__` runs on the unwrapped kernel, and sees only the
@@ -154,6 +156,23 @@ class AbstractKernel(Module):
         draws = kernel._draw(key, num_features, kernel._width(num_columns))
         return RandomFeatures(draws, *eqx.partition(kernel, eqx.is_array), num_columns)
 
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """By default, those of the kernels that it holds, and for a `lengthscale` or `variance`.
+
+        Args:
+            clues: A sample of the training rows, with only the columns in `active_dims`.
+        """
+        return guesses(self, clues)
+
+    def step_units(self, clues: Clues) -> Values:
+        """By default, those of the kernels that this holds.
+
+        Args:
+            clues: As for `propose`. `variances` holds the prior's variance.
+        """
+        each = [inside(name, k.step_units(k._own(clues))) for name, k in held(self, clues).items()]
+        return functools.reduce(operator.or_, each, {})
+
     def __add__(self, other: Operand) -> "AbstractKernel":
         return Sum._join(self, other)
 
@@ -171,6 +190,12 @@ class AbstractKernel(Module):
         if self.active_dims is None:
             return X
         return jnp.take(X, jnp.array(active_columns(self, X.shape[-1])), axis=-1, mode="clip")
+
+    def _own(self, clues: Clues) -> Clues:
+        """`clues` with only the columns in `active_dims`, as the hooks get them."""
+        if self.active_dims is None:
+            return clues
+        return clues.replace(X=clues.X[:, np.array(active_columns(self, clues.X.shape[1]))])
 
     def _width(self, num_columns: int) -> int:
         return len(active_columns(self, num_columns))
@@ -200,20 +225,24 @@ class AbstractKernel(Module):
 
         Each column is measured by the step along it that takes a fifth of the correlation away.
         """
-        spread = jnp.ptp(reference, axis=0)
-        spread, shares = jnp.where(spread > 0, spread, 1.0), 2.0 ** np.arange(-16, 3)
-        kernel = jax.vmap(_on_all_columns(self))
+        return X / self._reach(reference, 0.2, jnp.ptp(reference, axis=0))
 
-        def loss(step: Array) -> Array:
-            moved = reference + step
-            size = jnp.sqrt(self._diagonal(reference) * self._diagonal(moved)).mean()
-            return 1 - kernel(reference, moved).mean() / size
+    def _reach(
+        self, reference: Float[Array, "R D"], share: float, spread: Float[Array, " D"]
+    ) -> Float[Array, " D"]:
+        """The step along each column that takes a `share` of the correlation away."""
+        spread, count = jnp.where(spread > 0, spread, 1.0), len(reference)
+        factors, stddev = np.append(0.0, 2.0 ** np.arange(-16, 3)), self._diagonal(reference) ** 0.5
 
         def along(axis: Array) -> Array:
-            losses = jax.lax.cummax(jnp.nan_to_num(jax.vmap(loss)(shares[:, None] * axis)))
-            return jnp.exp(jnp.interp(0.2, losses, np.log(shares)))
+            moved = (reference + factors[:, None, None] * axis).reshape(-1, len(axis))
+            cross = jnp.einsum("rfr->f", self._cross(reference, moved).reshape(count, -1, count))
+            kept = cross / (self._diagonal(moved).reshape(-1, count) ** 0.5 @ stddev)
+            # From the first, which is under 1 if the kernel has white noise.
+            losses = jax.lax.cummax(jnp.nan_to_num(1 - kept[1:] / kept[0]))
+            return jnp.exp(jnp.interp(share, losses, np.log(factors[1:])))
 
-        return X / (spread * jax.lax.map(along, jnp.diag(spread)))
+        return spread * jax.lax.map(along, jnp.diag(spread))
 
     def _draw(self, key: Array, num_features: int, num_columns: int) -> Draws:
         raise NotImplementedError(
@@ -275,6 +304,14 @@ class AbstractMatrixKernel(AbstractKernel):
     def __call__(self, x1: ArrayLike, x2: ArrayLike) -> Float[Array, ""]:
         """The covariance of the rows `x1` and `x2`."""
         return self.cross_covariance(_as_row("x1", x1)[None], _as_row("x2", x2)[None]).reshape(())
+
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """The variances that the `clues` suggest."""
+        return [{"variance": variance} for variance in clues.variances]
+
+    def step_units(self, clues: Clues) -> Values:
+        """None of its own, whatever the `clues`."""
+        return {}
 
     def _check(self, num_columns: int) -> None:
         for name in (field.name for field in dataclasses.fields(self) if "wrap" in field.metadata):
@@ -352,6 +389,23 @@ class AbstractCombination(AbstractMatrixKernel):
             parts += k.kernels if isinstance(k, cls) and k.active_dims is None else [k]
         return cls(parts)
 
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """Those of the parts, which divide the variance in `clues` between them."""
+        parts = zip(self.kernels, self._shares(clues.variances), strict=True)
+        each = [k.propose(k._own(clues.replace(variances=share))) for k, share in parts]
+        return joined({f"kernels.{index}": own for index, own in enumerate(each)})
+
+    def step_units(self, clues: Clues) -> Values:
+        """Those of the parts, each on its own columns of `clues`."""
+        each = [
+            inside(f"kernels.{i}", k.step_units(k._own(clues))) for i, k in enumerate(self.kernels)
+        ]
+        return functools.reduce(operator.or_, each)
+
+    @abc.abstractmethod
+    def _shares(self, variances: tuple) -> list[tuple]:
+        """The variances that each part should try, for the whole to have these."""
+
     def _over_parts(self, method: str, *inputs: Array) -> Array:
         values = (getattr(k, method)(*map(k._select, inputs)) for k in self.kernels)
         return functools.reduce(self._operator, values)
@@ -412,6 +466,9 @@ class Sum(AbstractCombination):
 
     _operator = operator.add
 
+    def _shares(self, variances: tuple) -> list[tuple]:
+        return [tuple(variance / len(self.kernels) for variance in variances)] * len(self.kernels)
+
 
 @final
 class Product(AbstractCombination):
@@ -423,3 +480,7 @@ class Product(AbstractCombination):
     """
 
     _operator = operator.mul
+
+    def _shares(self, variances: tuple) -> list[tuple]:
+        # Any factor may turn out to be the only one whose variance is free.
+        return [(*variances, 1.0), *[(1.0, variances[0])] * (len(self.kernels) - 1)]

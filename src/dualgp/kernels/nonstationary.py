@@ -1,6 +1,6 @@
 """Kernels that depend on where their inputs are, and not only on how far apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, final
 
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from paramax import NonTrainable
 
 from dualgp._numerics.arrays import Integer, require_count
+from dualgp.clues import Clues, Values, inside
 from dualgp.kernels.base import AbstractKernel, AbstractMatrixKernel, require_kernel
 from dualgp.kernels.features import Draws, draw_signs
 from dualgp.parameters import Learnable, PositiveReal, freeze_inside, in_float64, learnable
@@ -23,6 +24,18 @@ class AbstractDotProductKernel(AbstractMatrixKernel):
         degree, shift, variance = 1, Learnable(), Learnable()
 
     _per_column = ("variance",)
+
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """Slopes at which the columns of `clues` explain equal parts, from 0 or their mean."""
+        has_shift, width = isinstance(self, Polynomial), clues.X.shape[1]
+        proposals: list[Values] = []
+        for size in (clues.spread**2 + clues.centre**2, clues.spread**2):
+            for variance in clues.variances:
+                root = variance ** (1 / self.degree) / (1 + has_shift)  # type: ignore[operator]
+                proposals.append(
+                    {"variance": root / (width * size)} | ({"shift": root} if has_shift else {})
+                )
+        return proposals
 
     def _cross(self, X1: Float[Array, "M D"], X2: Float[Array, "N D"]) -> Float[Array, "M N"]:
         return (self.shift + (X1 * jnp.atleast_2d(self.variance)) @ X2.T) ** self.degree
@@ -105,6 +118,13 @@ class Deep(AbstractMatrixKernel):
 
     base: AbstractKernel = eqx.field(converter=partial(require_kernel, "base"))
     network: Callable = eqx.field(converter=_as_network)
+
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """The base kernel's best guess from `clues`. The features are yet to be learned."""
+        features = clues.numpy.asarray(eqx.filter_jit(Deep._embed)(self, jax.device_put(clues.X)))
+        return [
+            inside("base", values) for values in self.base.propose(clues.replace(X=features))[:1]
+        ]
 
     def _outputs(self, X: Float[Array, "N D"]) -> Float[Array, "N E"]:
         return jax.vmap(lambda x: jnp.ravel(self.network(x)))(X).astype(jnp.float64)

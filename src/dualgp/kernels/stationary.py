@@ -3,22 +3,24 @@
 Below, `r² = Σ_d (x_d - x'_d)² / lengthscale_d²`. See Rasmussen and Williams (2006), chapter 4.
 """
 
-import math
+from collections.abc import Sequence
 from typing import ClassVar, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
+from dualgp.clues import Clues, Values
 from dualgp.kernels.base import AbstractMatrixKernel
 from dualgp.kernels.distance import centred, squared_distance, squared_exponential
 from dualgp.kernels.features import Draws, draw_waves, waves
+from dualgp.kernels.guesses import FACTORS, usual_lengthscale
 from dualgp.parameters import Learnable, PositiveReal, learnable
 
-
-def usual_lengthscale(num_columns: int) -> float:
-    """A start for standardised inputs, at which two typical rows are two lengthscales apart."""
-    return 0.7 * math.sqrt(num_columns)
+# Factors on the usual lengthscale of a few columns, by how many of them matter.
+_FEW_FACTORS = {1: (1 / 3, 1 / 9, 1 / 27), 2: (1, 1 / 3, 1 / 9), 4: (1, 1 / 3), 8: (1,)}
+_IDLE = 6.0  # The factor for the other columns. It is short enough to leave them a gradient.
 
 
 class AbstractRadialKernel(AbstractMatrixKernel):
@@ -28,6 +30,22 @@ class AbstractRadialKernel(AbstractMatrixKernel):
     variance: Learnable = learnable(PositiveReal, "variance", default=1.0)
 
     _per_column = ("lengthscale",)
+
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """Scales from the spread in `clues` down, for all columns and for the most relevant few."""
+        xp, width = clues.numpy, clues.X.shape[1]
+        usual, (first, *variances) = usual_lengthscale(width) * clues.spread, super().propose(clues)
+        lengthscales = [factor * usual for factor in FACTORS]
+        ranks = xp.argsort(xp.argsort(-clues.relevance)) if width > 1 else np.zeros(1)
+        for count, factors in _FEW_FACTORS.items():
+            if count < width:
+                own = usual_lengthscale(count) * clues.spread
+                lengthscales += [xp.where(ranks < count, f * own, _IDLE * usual) for f in factors]
+        return [
+            {**first, "lengthscale": usual},
+            *({"lengthscale": s} for s in lengthscales),
+            *variances,
+        ]
 
     def _frequency_scales(self, key: Array, count: int) -> Float[Array, " count"]:
         """Draws of `s` such that `s N(0, I)` follows the spectral density."""
@@ -200,6 +218,25 @@ class Periodic(AbstractMatrixKernel):
     period: Learnable = learnable(PositiveReal, "period", default=1.0)
 
     _per_column = ("lengthscale", "period")
+
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """The peaks of a periodogram of `clues`, and multiples, since a peak may be a harmonic."""
+        (best, *others), (first, *variances) = clues.periods(9), super().propose(clues)
+        xp, width = clues.numpy, len(best)
+        smooth = np.full(width, usual_lengthscale(width))
+        # A few columns are tried one by one, and many all at once.
+        columns = np.eye(width, dtype=bool) if width <= 3 else np.ones((1, width), bool)
+        periods = [
+            {"period": xp.where(column, period, np.nan)}
+            for column in columns
+            for period in (*others, 2 * best, 3 * best)
+        ]
+        shapes = [{"lengthscale": factor * smooth} for factor in (2.5, 0.4, 0.16)]
+        return [{**first, "period": best, "lengthscale": smooth}, *periods, *shapes, *variances]
+
+    def step_units(self, clues: Clues) -> Values:
+        """A change in the period adds up over all of the cycles that `clues` span."""
+        return {"period": 1 / clues.numpy.maximum(clues.span / clues.numpy.asarray(self.period), 1)}
 
     def _on_circles(self, X: Float[Array, "N D"]) -> Float[Array, "N 2*D"]:
         period, radius = jnp.atleast_2d(self.period, 0.5 / self.lengthscale)

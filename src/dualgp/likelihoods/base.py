@@ -3,22 +3,26 @@
 import abc
 from typing import ClassVar, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
+from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import (
     AnyArray,
     ArrayLike,
     as_columns,
     as_float,
+    current_numpy,
     is_traced,
     require,
     require_finite,
 )
 from dualgp._numerics.modules import Module
+from dualgp.clues import AbstractPart, Values, weighted_mean
 from dualgp.distributions import SupportsMoments
 from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.predictive import Predictive, Row, for_each_row
@@ -30,7 +34,7 @@ from dualgp.parameters import freeze_inside
 LOG_LINK_RADIUS = 3.0
 
 
-class AbstractLikelihood(Module):
+class AbstractLikelihood(AbstractPart):
     """An observation model p(y | f). A subclass needs only `log_density`.
 
     That and the `conditional_*` hooks see one row, with the parameters unwrapped. The private
@@ -127,6 +131,32 @@ class AbstractLikelihood(Module):
         if self._fixed_radius is not None:
             return jnp.asarray(self._fixed_radius)
         return LOG_LINK_RADIUS * jnp.maximum(1.0, prior_stddev)
+
+    def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
+        """Each row's rough value of f, offset included, and the known variance of its error.
+
+        A fit chooses its start by regression on these. By default they are y if there is a
+        `noise_field`, and otherwise y, its logarithm or y standardised: whichever is likeliest.
+
+        Args:
+            rows: A sample of the training rows, with weights. Under `jit` they are traced.
+        """
+        xp, y = current_numpy(), rows.y[:, : self.num_latents]
+        if self.noise_field is not None:
+            # Heavy tails would decide every scale.
+            low, high = (-np.inf, np.inf) if self.log_concave else _bulk(y, rows.weights)
+            return xp.clip(y, low, high), 0.0
+        if self.num_latents > 1:
+            return xp.zeros_like(y), 0.0
+        centred = y - weighted_mean(y, row_weights(rows))
+        stddev = xp.sqrt(weighted_mean(centred**2, row_weights(rows)))
+        least = xp.where(y > 0, y, np.inf).min()
+        options = xp.stack(
+            [centred / xp.where(stddev > 0, stddev, 1.0), y, xp.log(xp.where(y == 0, least / 2, y))]
+        )
+        return options[
+            xp.argmax(xp.stack([total_log_density(self, rows, f) for f in options]))
+        ], 0.0
 
     def check_targets(self, y: ArrayLike) -> None:
         """Raise unless `y` is data that this likelihood could have produced.
@@ -293,6 +323,35 @@ class AbstractLikelihood(Module):
         raise TypeError(
             f"{type(self).__name__} has no classes, so no probs. Use mean, interval or log_prob."
         )
+
+
+def row_weights(rows: Dataset) -> Float[AnyArray, "N 1"]:
+    return np.ones((rows.n, 1)) if rows.weights is None else rows.weights[:, None]
+
+
+def _bulk(y: Float[AnyArray, "N C"], weights: AnyArray | None) -> tuple[AnyArray, AnyArray]:
+    """Bounds a little way beyond all but the most extreme rows that have any weight."""
+    xp = current_numpy()
+    kept = y if weights is None else xp.where(weights[:, None] > 0, y, np.nan)
+    low, high = xp.nanquantile(kept, xp.asarray([0.05, 0.95]), axis=0)
+    reach = xp.where(high > low, (high - low) / 2, np.inf)
+    return low - reach, high + reach
+
+
+@eqx.filter_jit
+def total_log_density(
+    likelihood: AbstractLikelihood, rows: Dataset, f: Float[AnyArray, "N L"]
+) -> Scalar:
+    """Of the targets of `rows`, given the latent values `f`. What is not a number is impossible."""
+    y, f = (a[:, 0] if a.shape[1] == 1 else a for a in (rows.y, f))
+    values = jax.vmap(paramax.unwrap(likelihood).log_density)(y, f)
+    total = jnp.sum(row_weights(rows)[:, 0] * values)
+    return jnp.where(jnp.isnan(total), -jnp.inf, total)
+
+
+def concentrations() -> list[Values]:
+    """Proposals from very noisy data to very clean."""
+    return [{"concentration": value} for value in (3.0, 0.3, 1.0, 10.0, 30.0, 100.0, 1000.0)]
 
 
 class AbstractLogLinked(AbstractLikelihood):

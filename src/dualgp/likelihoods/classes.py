@@ -1,5 +1,6 @@
 """Class labels 0, 1, 2, ...: binary, ordered, or unordered."""
 
+from collections.abc import Sequence
 from typing import final
 
 import equinox as eqx
@@ -9,9 +10,19 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
-from dualgp._numerics.arrays import ArrayLike, Integer, as_float, require, require_count
+from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import (
+    AnyArray,
+    ArrayLike,
+    Integer,
+    as_float,
+    current_numpy,
+    require,
+    require_count,
+)
+from dualgp.clues import Clues, Values
 from dualgp.likelihoods import gumbel
-from dualgp.likelihoods.base import AbstractLikelihood
+from dualgp.likelihoods.base import AbstractLikelihood, row_weights
 from dualgp.likelihoods.links import CENTRAL_BEND, LINKS, log_sigmoid, require_link
 from dualgp.likelihoods.predictive import Row
 from dualgp.likelihoods.quadrature import Bend, Number, Scalar, expectation
@@ -21,6 +32,7 @@ from dualgp.parameters import (
     PositiveReal,
     Real,
     learnable,
+    left_out,
     parameter_shape,
 )
 
@@ -44,6 +56,11 @@ class AbstractClassLikelihood(AbstractLikelihood):
         )
         valid = (y >= 0) & (y <= last) & (y == np.round(y))
         require("y", y, valid, f"class labels {labels} for {type(self).__name__}", remedy)
+
+    def _shares(self, is_class: Float[AnyArray, "N C"], weights: AnyArray) -> Float[AnyArray, " C"]:
+        """How common each class is, with half a row more of each."""
+        counts = (weights * is_class).sum(0) + 0.5
+        return counts / counts.sum()
 
     def _mean(self, mean: Row, variance: Row) -> Row:
         return jnp.sum(self._probs(mean, variance) * np.arange(self.num_classes))
@@ -99,6 +116,10 @@ class Bernoulli(AbstractClassLikelihood):
     def log_density(self, y: Row, f: Row) -> Scalar:
         return self._with_noise(LINKS[self.link].log_cdf((2 * y - 1) * f))
 
+    def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
+        """From the label of each of `rows`."""
+        return LINKS[self.link].working_values(rows.y, 1.0, row_weights(rows))
+
     def _with_noise(self, log_clean: Scalar) -> Scalar:
         if self.label_noise == 0:
             return log_clean
@@ -125,8 +146,8 @@ class Bernoulli(AbstractClassLikelihood):
 class Ordinal(AbstractClassLikelihood):
     """Ordered labels with P(y <= k) = sigmoid(cutpoints[k] - f) (McCullagh 1980).
 
-    The cutpoints are learned as the first one and the positive gaps after it. By default they
-    make the classes equally likely at f = 0.
+    The cutpoints are learned as the first one and the positive gaps after it. Left out, they
+    make the classes equally likely at f = 0, until a fit sets them by how common each class is.
 
     Args:
         num_classes: The number of classes. Labels run from 0.
@@ -149,8 +170,10 @@ class Ordinal(AbstractClassLikelihood):
         self.num_classes = require_count("num_classes", num_classes, minimum=2)
         below = np.arange(1, self.num_classes)
         even = np.log(below / below[::-1])
-        self.first_cutpoint = even[0] if first_cutpoint is None else first_cutpoint
-        self.gaps = np.diff(even) if gaps is None else gaps
+        self.first_cutpoint = (
+            left_out(Real, even[0], "first_cutpoint") if first_cutpoint is None else first_cutpoint
+        )
+        self.gaps = left_out(PositiveReal, np.diff(even), "gaps") if gaps is None else gaps
 
     def __check_init__(self) -> None:
         if (shape := parameter_shape(self.gaps)) != (self.num_classes - 2,):
@@ -169,6 +192,20 @@ class Ordinal(AbstractClassLikelihood):
         edges, signs, constant = self._factors(y)
         terms = [jnp.abs(signs[i]) * log_sigmoid(signs[i] * (f - edges[i])) for i in range(2)]
         return constant + terms[0] + terms[1]
+
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """Cutpoints at which f = 0 gives each class its share of `clues`, and wider ones."""
+        xp, is_class = clues.numpy, 1.0 * (clues.targets == np.arange(self.num_classes))
+        below = xp.cumsum(self._shares(is_class, clues.weights))[:-1]
+        edges = xp.log(below / (1 - below))
+        return [{"first_cutpoint": c * edges[0], "gaps": c * xp.diff(edges)} for c in (1.0, 1.5)]
+
+    def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
+        """The middle of each label's share of `rows`, on the logistic scale."""
+        xp, is_class = current_numpy(), 1.0 * (rows.y == np.arange(self.num_classes))
+        shares = self._shares(is_class, row_weights(rows))
+        middle = is_class @ (xp.cumsum(shares) - shares / 2)
+        return xp.log(middle / (1 - middle))[:, None], 1.0
 
     def _factors(self, y: Row) -> tuple[Row, Row, Scalar]:
         """Write p(y | f) as sigmoid(f - lower) * sigmoid(upper - f) * (1 - exp(lower - upper)).
@@ -223,6 +260,14 @@ class Softmax(AbstractClassLikelihood):
 
     def log_density(self, y: Row, f: Row) -> Scalar:
         return self._pick(y, jax.nn.log_softmax(f))
+
+    def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
+        """For each of `rows`, a Newton step from the classes' shares, as if those were equal."""
+        is_class, count = 1.0 * (rows.y == np.arange(self.num_classes)), self.num_classes
+        shares = self._shares(is_class, row_weights(rows))
+        return current_numpy().log(count * shares) + count * (is_class - shares), count * (
+            1 - shares @ shares
+        )
 
     def _pick(self, y: Row, values: Row) -> Scalar:
         return jnp.sum(jnp.where(np.arange(self.num_classes) == y, values, 0.0))

@@ -1,16 +1,25 @@
 """Real-valued data that is not Gaussian: heavy-tailed, positive, or a proportion."""
 
+from collections.abc import Sequence
 from typing import final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import betainc, gammaln, ndtri
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from dualgp._numerics.arrays import require
+from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import AnyArray, ArrayLike, current_numpy, require
+from dualgp.clues import Clues, Values, weighted_mean
 from dualgp.likelihoods import quadrature
-from dualgp.likelihoods.base import LOG_LINK_RADIUS, AbstractLikelihood, AbstractLogLinked
+from dualgp.likelihoods.base import (
+    LOG_LINK_RADIUS,
+    AbstractLikelihood,
+    AbstractLogLinked,
+    concentrations,
+    row_weights,
+)
 from dualgp.likelihoods.links import LINKS, log_sigmoid
 from dualgp.likelihoods.predictive import Row
 from dualgp.likelihoods.quadrature import Bend, Number, Scalar
@@ -78,6 +87,14 @@ class Gamma(AbstractLogLinked):
 
     concentration: Learnable = learnable(PositiveReal, "concentration", default=1.0, scalar=True)
 
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """Concentrations of every size, whatever the `clues`."""
+        return concentrations()
+
+    def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
+        """The logarithms of the targets of `rows`."""
+        return current_numpy().log(rows.y), 0.0
+
     def conditional_sample(self, key: Array, f: Row) -> Row:
         return jnp.exp(f) * jax.random.gamma(key, self.concentration) / self.concentration
 
@@ -123,6 +140,16 @@ class Beta(AbstractLikelihood):
         log_shapes = 2 * (jnp.log(self.concentration) + log_sigmoid(f)) - f
         constant = gammaln(self.concentration) - gammaln(1 + a) - gammaln(1 + b) + log_shapes
         return constant + (a - 1) * jnp.log(y) + (b - 1) * jnp.log1p(-y)
+
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """Concentrations of every size, whatever the `clues`."""
+        return concentrations()
+
+    def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
+        """The log odds of the targets of `rows`, which noise alone can take very near 0 or 1."""
+        xp, mean = current_numpy(), weighted_mean(rows.y, row_weights(rows))
+        shrunk = rows.y + 0.02 * (mean - rows.y)
+        return xp.log(shrunk / (1 - shrunk)), 0.0
 
     def conditional_sample(self, key: Array, f: Row) -> Row:
         draw = jax.random.beta(key, *self._shapes(f))

@@ -1,5 +1,6 @@
 """Counts: of events at a rate exp(f), or of successes in a known number of trials."""
 
+from collections.abc import Sequence
 from typing import final
 
 import equinox as eqx
@@ -7,11 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, ndtri
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, is_traced, require
+from dualgp._data.dataset import Dataset
+from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, current_numpy, is_traced, require
+from dualgp.clues import Clues, Values
 from dualgp.distributions import SupportsMoments
-from dualgp.likelihoods.base import AbstractLikelihood, AbstractLogLinked
+from dualgp.likelihoods.base import (
+    AbstractLikelihood,
+    AbstractLogLinked,
+    concentrations,
+    row_weights,
+)
 from dualgp.likelihoods.links import LINKS, Link, log_sigmoid, require_link
 from dualgp.likelihoods.predictive import Predictive, Row
 from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar, average
@@ -23,6 +31,16 @@ class AbstractEventCount(AbstractLogLinked):
     """The number of events that happen at a rate exp(f)."""
 
     discrete = True
+
+    def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
+        """A Newton step for each of `rows`, from its count shrunk towards the overall rate."""
+        xp, weights = current_numpy(), row_weights(rows)
+        exposure = xp.exp(
+            xp.zeros_like(rows.y) if rows.offset is None else rows.offset - rows.offset.max()
+        )
+        expected = exposure * ((weights * rows.y).sum() + 0.5) / (weights * exposure).sum()
+        rate = (rows.y + 1) / (1 + 1 / expected)
+        return xp.log(rate) + rows.y / rate - 1, 1 / rate
 
     def check_values(self, y: np.ndarray) -> None:
         remedy = "For a rate, pass the count as y and the log of the exposure as Dataset's offset."
@@ -70,6 +88,10 @@ class NegativeBinomial(AbstractEventCount):
 
     concentration: Learnable = learnable(PositiveReal, "concentration", default=1.0, scalar=True)
 
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """Concentrations of every size, whatever the `clues`."""
+        return concentrations()
+
     def log_density(self, y: Row, f: Row) -> Scalar:
         r = self.concentration
         log_odds = f - jnp.log(r)
@@ -114,6 +136,10 @@ class Binomial(AbstractLikelihood):
         successes, failures, log_cdf = y[0], y[1] - y[0], LINKS[self.link].log_cdf
         constant = gammaln(y[1] + 1) - gammaln(successes + 1) - gammaln(failures + 1)
         return constant + successes * log_cdf(f) + failures * log_cdf(-f)
+
+    def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
+        """From the share of successes in each of `rows`."""
+        return LINKS[self.link].working_values(rows.y[:, :1], rows.y[:, 1:], row_weights(rows))
 
     def __call__(self, latent: SupportsMoments, trials: ArrayLike = 1) -> Predictive:
         """The distribution of the number of successes.

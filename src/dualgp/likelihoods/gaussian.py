@@ -1,5 +1,6 @@
 """Gaussian noise, of a fixed size or of a size that is itself a latent function."""
 
+from collections.abc import Sequence
 from typing import final
 
 import equinox as eqx
@@ -10,19 +11,29 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array
 from paramax import AbstractUnwrappable
 
-from dualgp._numerics.arrays import Integer, as_float, require, require_count
+from dualgp._numerics.arrays import (
+    Integer,
+    as_float,
+    require,
+    require_count,
+)
+from dualgp.clues import Clues, Values
 from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.base import LOG_LINK_RADIUS, AbstractLikelihood
 from dualgp.likelihoods.predictive import Row
 from dualgp.likelihoods.quadrature import Bend, Number, Scalar
 from dualgp.likelihoods.quantiles import invert_cdf, normal_step
 from dualgp.parameters import (
+    Default,
     Learnable,
     ParameterLike,
     PositiveReal,
     learnable,
+    left_out,
     parameter_shape,
 )
+
+_UNSET = Default(1.0)
 
 
 def _log_normal(squared_error: Array, variance: Array) -> Array:
@@ -55,10 +66,12 @@ class Gaussian(AbstractLikelihood):
     _fixed_radius = np.inf
     _columns_remedy = "Pass one column for each output, and set num_outputs to match."
 
-    def __init__(self, obs_stddev: ParameterLike = 1.0, num_outputs: Integer = 1):
+    def __init__(self, obs_stddev: ParameterLike = _UNSET, num_outputs: Integer = 1):
         self.num_outputs = require_count("num_outputs", num_outputs)
         shape = (self.num_outputs,) if self.num_outputs > 1 else ()
-        if not isinstance(obs_stddev, AbstractUnwrappable):
+        if isinstance(obs_stddev, Default):
+            obs_stddev = left_out(PositiveReal, np.full(shape, obs_stddev), "obs_stddev")
+        elif not isinstance(obs_stddev, AbstractUnwrappable):
             obs_stddev = as_float("obs_stddev", obs_stddev)
             if obs_stddev.size == 1:
                 obs_stddev = obs_stddev.reshape(()) * np.ones(shape)
@@ -87,6 +100,11 @@ class Gaussian(AbstractLikelihood):
 
     def conditional_sample(self, key: Array, f: Row) -> Row:
         return f + self.obs_stddev * jax.random.normal(key, f.shape)
+
+    def propose(self, clues: Clues) -> Sequence[Values]:
+        """From a third of the variance in `clues` to nearly all of it, and to nearly none."""
+        stddev = clues.numpy.sqrt(clues.variances[0])
+        return [{"obs_stddev": share * stddev} for share in (0.55, 0.9, 0.25, 0.08, 0.02)]
 
     def check_values(self, y: np.ndarray) -> None:
         if self.num_outputs == 1:

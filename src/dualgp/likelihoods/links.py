@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,11 @@ from jaxtyping import Array
 from numpy.polynomial import chebyshev
 from scipy.special import erfcx
 
+from dualgp._numerics.arrays import AnyArray, ArrayLike, current_numpy
 from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar
 
+Numbers = TypeVar("Numbers", float, np.ndarray, Array)
 ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
 
 #: Both links turn from 0 to 1 around f = 0, and are analytic within 2.8 of the real line.
@@ -88,13 +90,25 @@ class Link(NamedTuple):
 
     log_cdf: Function
     log_pdf: Function
-    from_log_odds: Callable[[Number], tuple[Number, Number]]
+    from_log_odds: Callable[..., tuple]
     log_mean: Callable[[Scalar, Scalar], Scalar]
 
     def bend(self, successes: Number, failures: Number) -> Bend:
         """Where F(f) ** successes * F(-f) ** failures peaks, or falls off a cliff."""
         location, slope = self.from_log_odds(jnp.log((successes + 1) / (failures + 1)))
         return Bend(location, slope * (1.5 + 1.5 / (1 + successes + failures)))
+
+    def working_values(self, successes: AnyArray, trials: ArrayLike, weights: AnyArray) -> tuple:
+        """A Newton step for each row from its shrunk share of successes, and its variance."""
+        xp, trials = current_numpy(), current_numpy().maximum(trials, 1e-9)
+        overall = ((weights * successes).sum() + 0.5) / ((weights * trials).sum() + 1)
+        pseudo = 1 / (
+            overall * (1 - overall)
+        )  # The trials that unit variance in the log odds is worth.
+        share = (successes + pseudo * overall) / (trials + pseudo)
+        information = trials * share * (1 - share)
+        f, slope = self.from_log_odds(xp.log(share / (1 - share)))
+        return f + slope * (successes - trials * share) / information, slope**2 / information
 
     def split_variance(self, mean: Scalar, variance: Scalar) -> tuple[Scalar, Scalar]:
         """E[p (1 - p)] and Var[p], for p = F(f) and f ~ N(mean, variance)."""
@@ -107,9 +121,9 @@ class Link(NamedTuple):
         return first - jnp.exp(second), jnp.maximum(jnp.exp(second) - first**2, 0.0)
 
 
-def _probit_from_log_odds(log_odds: Number) -> tuple[Number, Number]:
+def _probit_from_log_odds(log_odds: Numbers) -> tuple[Numbers, Numbers]:
     # Within 3% of the true quantile for probabilities down to 1e-9.
-    root = jnp.sqrt(2.55 + 0.4 * jnp.abs(log_odds))
+    root = (2.55 + 0.4 * abs(log_odds)) ** 0.5
     return log_odds / root, 1 / root
 
 

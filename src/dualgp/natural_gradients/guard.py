@@ -95,7 +95,8 @@ def guarded_step(
         excess = jnp.max(_largest_move(basis, shift) / _trust_radius(basis))
         rises = (gain >= _SUFFICIENT_GAIN * promised - tolerance) | (jnp.abs(promised) < tolerance)
         is_safe = jnp.isfinite(bound) & rises & (excess <= 1)
-        shrink = jnp.where(excess > 2, jnp.maximum(1 / excess, 1e-3), 0.5)
+        # The move is about proportional to the rate only while the old sites keep a fair share.
+        shrink = jnp.where((excess > 2) & (rate <= 0.5), jnp.maximum(1 / excess, 1e-3), 0.5)
         trial = Trial(sites, posterior, bound, extra)
         rate = jnp.where(is_safe, rate, rate * shrink)
         return trial, rate, is_safe, was_far | (excess > 1), count + 1

@@ -58,5 +58,6 @@ def with_legend(ax: Axes) -> Axes:
     """Below the axes, where it hides no data."""
     below = ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
     style = {"ncols": 3, "frameon": False, "fontsize": "small", "columnspacing": 1.0}
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, **style)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, **style)
     return ax

@@ -137,6 +137,7 @@ class Diagonalised(eqx.Module):
     whitener: Float[Array, "L M M"]
     mean: Float[Array, "L M"]
     shrinkage: Float[Array, "L M"]
+    is_accurate: Array | bool
 
 
 @compiled
@@ -144,7 +145,13 @@ def _diagonalise(conditioned: ConditionedPosterior) -> Diagonalised:
     basis, posterior = conditioned.basis, conditioned.posterior
     variances, axes = jax.lax.map(jnp.linalg.eigh, posterior.covariance)
     whitener = axes.mT @ basis.factor.inverse
-    return Diagonalised(basis.sparse, whitener, vecmat(posterior.mean, axes), 1 - variances)
+    return Diagonalised(
+        basis.sparse,
+        whitener,
+        vecmat(posterior.mean, axes),
+        1 - variances,
+        basis.if_delicate(lambda: False, lambda: True),
+    )
 
 
 def _direct_marginals(
@@ -173,8 +180,9 @@ def _for_users(mean: Array, variance: Array, prior_variance: Array) -> tuple[Arr
 def _row_map(conditioned: ConditionedPosterior, diagonalise: bool) -> Callable:
     basis, chunk = conditioned.basis, conditioned.basis.chunk
     # A trace would diagonalise in every call, and repeated eigenvalues have no derivative.
-    if diagonalise and basis.can_diagonalise and not is_tracing():
-        row_map = RowMap(_diagonal_marginals, _diagonalise(conditioned), chunk)
+    may_diagonalise = diagonalise and basis.can_diagonalise and not is_tracing()
+    if may_diagonalise and (diagonalised := _diagonalise(conditioned)).is_accurate:
+        row_map = RowMap(_diagonal_marginals, diagonalised, chunk)
     else:
         row_map = RowMap(_direct_marginals, conditioned, chunk, per_call=per_call(basis, chunk))
     return at_inputs(row_map, basis, conditioned.input_names)

@@ -1,6 +1,6 @@
 """Training functions, and the pure steps that they run."""
 
-from dualgp.training.advice import StillImprovingWarning, TooFewInducingWarning
+from dualgp._advice import StartReplacedWarning, StillImprovingWarning, TooFewInducingWarning
 from dualgp.training.fitting import fit, fit_ep, fit_lbfgs, fit_natgrads
 from dualgp.training.loop import TrainingDiverged, TrainingInterrupted
 from dualgp.training.monitor import Progress
@@ -14,6 +14,7 @@ __all__ = [
     "GradientStep",
     "NaturalGradientStep",
     "Progress",
+    "StartReplacedWarning",
     "StillImprovingWarning",
     "StreamWarning",
     "TooFewInducingWarning",

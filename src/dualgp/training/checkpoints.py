@@ -22,7 +22,7 @@ from dualgp._numerics.programs import Program
 from dualgp.io.archive import CHECKPOINT, FilePath, blaming, read_archive, write_archive
 from dualgp.io.models import encode
 from dualgp.natural_gradients.step import StepInfo
-from dualgp.training import migration
+from dualgp.training.migration import runs as migration
 from dualgp.training.sources.batches import AbstractSource
 from dualgp.training.steps.base import AbstractStep
 
@@ -67,6 +67,7 @@ class Checkpoint:
         validation_data: Dataset | None,
     ):
         self.path, self.step, self.source = path, step, source
+        self.began_in_0_1 = False
         plain = step.fixed(step.loss.in_numbers(source.example))
         batch = jax.eval_shape(Dataset.unpadded, source.example)
         advance = Program(type(step).advance, plain, state, batch)
@@ -81,10 +82,6 @@ class Checkpoint:
         }
         self.numbers = _fingerprint((advance, plain))
 
-    def exists(self) -> bool:
-        """An empty file is one that was only reserved, as `tempfile` does."""
-        return os.path.isfile(self.path) and os.path.getsize(self.path) > 0
-
     def write(self, run: Run) -> None:
         model: dict | str
         try:
@@ -93,7 +90,7 @@ class Checkpoint:
             model, arrays = str(error), {}
         leaves = jax.tree.leaves({**vars(run), "infos": [run.info]})
         arrays |= {f"run.{i}": np.asarray(without_key_type(leaf)) for i, leaf in enumerate(leaves)}
-        header = {**self.identity, "model": model}
+        header = {**self.identity, "model": model, "began_in_0_1": self.began_in_0_1}
         write_archive(self.path, *CHECKPOINT, header, {**arrays, "numbers": self.numbers})
 
     def read(self, like: Run, score: Callable) -> Run:
@@ -110,6 +107,7 @@ class Checkpoint:
         return Run(**run)
 
     def _ours(self, header: dict, arrays: dict, like: dict, score: Callable) -> dict | None:
+        self.began_in_0_1 = _began_in_0_1(header)
         if header["version"] == 1:
             run = _restore(arrays, "", migration.as_in_format_1(like))
             return run and migration.from_format_1(run, self.step, self.source, score)
@@ -124,6 +122,20 @@ class Checkpoint:
             return None
         # Another processor rounds the numbers that were derived from the user's in another way.
         return run if np.all(np.abs(ours - theirs) <= 1e-9 * ours[:, :1]) else None
+
+
+def holds_a_run(path: FilePath) -> bool:
+    """An empty file is one that was only reserved, as `tempfile` does."""
+    return os.path.isfile(path) and os.path.getsize(path) > 0
+
+
+def began_in_0_1(path: FilePath) -> bool:
+    """Whether there is a run at `path` that must go on from the start that release 0.1 gave it."""
+    return holds_a_run(path) and _began_in_0_1(read_archive(path, *CHECKPOINT)[0])
+
+
+def _began_in_0_1(header: dict) -> bool:
+    return bool(header.get("began_in_0_1", header["version"] == 1))
 
 
 def _digest(tree: PyTree) -> str:

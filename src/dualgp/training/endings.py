@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
+from dualgp import _advice as advice
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import AnyArray
 from dualgp.prediction.fitted import AbstractFittedModel
-from dualgp.training import advice
 from dualgp.training.checkpoints import Run
 from dualgp.training.resolution import warn_if_too_few
 from dualgp.training.sources.batches import AbstractBatches, AbstractSource

@@ -1,7 +1,8 @@
 """The training functions: each builds a step and hands it to the one loop."""
 
-import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -9,9 +10,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PyTree
 
+from dualgp._advice import StillImprovingWarning, warn
 from dualgp._data.dataset import Dataset
 from dualgp._inference.power_ep import EPSolver
 from dualgp._inference.solvers import AbstractSolver, solver_for
+from dualgp._initialise.start import has_unset, sample_of, started
 from dualgp._numerics.arrays import (
     AnyArray,
     ArrayLike,
@@ -22,9 +25,9 @@ from dualgp._numerics.arrays import (
     is_tracing,
     require,
     require_count,
+    to_device,
 )
 from dualgp._numerics.programs import Program
-from dualgp.initialise.rescaling import in_units_of
 from dualgp.io.archive import FilePath
 from dualgp.natural_gradients.step import require_rates, require_unfrozen
 from dualgp.objectives.bounds import (
@@ -35,6 +38,7 @@ from dualgp.objectives.bounds import (
 from dualgp.objectives.losses import NEGATIVE_ELBO, Loss, Objective, read_loss
 from dualgp.parameters import rewrap
 from dualgp.training.loop import train
+from dualgp.training.migration.starts import as_in_0_1, start_in_0_1
 from dualgp.training.monitor import Callback, Monitor
 from dualgp.training.sources.batches import AbstractSource, Resident
 from dualgp.training.sources.choice import DEFAULT_ITERATIONS, full_batch, source_for
@@ -47,6 +51,7 @@ from dualgp.training.steps.optimisers import Optax
 from dualgp.variational_families.base import Family
 
 _RATES_AT_A_TIME = 4096
+Built = TypeVar("Built", NaturalGradientStep, GradientStep)
 
 
 def fit_natgrads(
@@ -61,6 +66,7 @@ def fit_natgrads(
     batch_size: Integer | None = None,
     key: Key | None = None,
     n_total: ArrayLike | None = None,
+    keep_given: bool = False,
     mesh: Mesh | None = None,
     check_every: Integer = 100,
     verbose: bool | int = True,
@@ -88,6 +94,8 @@ def fit_natgrads(
             1,024 of more, and for a stream the size of its first item, within 32 to 1,024.
         key: A JAX key that fixes the order of the batches.
         n_total: The number of rows in a stream, unless its `Dataset`s have their own `n_total`.
+        keep_given: Start from the values that were given, even if the data clearly favour others.
+            A run with your own `optim` always does. See `dualgp.initialise`.
         mesh: A `jax.sharding.Mesh`, over whose devices the rows of every batch are split.
         check_every: Iterations between callbacks, validations and checkpoints.
         verbose: Show a progress bar.
@@ -100,7 +108,8 @@ def fit_natgrads(
         The trained model, and the loss before each iteration.
 
     Raises:
-        TrainingDiverged: The loss stopped being finite. It holds the last finite model.
+        TrainingDiverged: The loss stopped being finite, or ended far above its best. It holds
+            the last finite model, or the best.
         TrainingInterrupted: Ctrl-C was pressed. This `KeyboardInterrupt` holds the model so far.
 
     Example:
@@ -118,14 +127,9 @@ def fit_natgrads(
     source, count = source_for(
         model, train_data, n_total, batch_size, key, num_iters, monitor.devices
     )
-    step = NaturalGradientStep(
-        _start(model, train_data, source, optim),
-        source.example,
-        objective=objective,
-        optim=optim,
-        natgrad_lr=natgrad_lr,
-        beta_floor=beta_floor,
-    )
+    options: dict = {"objective": objective, "optim": optim}
+    options |= {"natgrad_lr": natgrad_lr, "beta_floor": beta_floor}
+    step = _stepping(NaturalGradientStep, model, train_data, source, monitor, keep_given, **options)
     if isinstance(step.natgrad_lr, Program) and count is not None:
         _check_schedule(step.natgrad_lr, count)
     return train(step, source, count, monitor)
@@ -141,6 +145,7 @@ def fit(
     batch_size: Integer | None = None,
     key: Key | None = None,
     n_total: ArrayLike | None = None,
+    keep_given: bool = False,
     mesh: Mesh | None = None,
     check_every: Integer = 100,
     verbose: bool | int = True,
@@ -161,6 +166,7 @@ def fit(
         batch_size: As for `fit_natgrads`.
         key: As for `fit_natgrads`.
         n_total: As for `fit_natgrads`.
+        keep_given: As for `fit_natgrads`.
         mesh: As for `fit_natgrads`.
         check_every: As for `fit_natgrads`.
         verbose: As for `fit_natgrads`.
@@ -187,8 +193,8 @@ def fit(
     source, count = source_for(
         model, train_data, n_total, batch_size, key, num_iters, monitor.devices
     )
-    model = _start(model, train_data, source, optim)
-    step = GradientStep(model, source.example, objective=objective, optim=optim)
+    options: dict = {"objective": objective, "optim": optim}
+    step = _stepping(GradientStep, model, train_data, source, monitor, keep_given, **options)
     return train(step, source, count, monitor)
 
 
@@ -199,6 +205,7 @@ def fit_lbfgs(
     objective: Objective | None = None,
     tolerance: ArrayLike = 1e-4,
     num_iters: Integer | None = None,
+    keep_given: bool = False,
     mesh: Mesh | None = None,
     check_every: Integer = 10,
     verbose: bool | int = True,
@@ -217,6 +224,7 @@ def fit_lbfgs(
         objective: As for `fit_natgrads`.
         tolerance: Stop once ten trials gain less than this many nats a row.
         num_iters: The most trials to make. The default is 1,000, and warns if that is too few.
+        keep_given: As for `fit_natgrads`.
         mesh: As for `fit_natgrads`.
         check_every: As for `fit_natgrads`.
         verbose: As for `fit_natgrads`.
@@ -241,9 +249,12 @@ def fit_lbfgs(
     """
     monitor = Monitor(mesh, check_every, verbose, callback, validation_data, patience, checkpoint)
     check_model_and_data(model, train_data, "train_data")
-    loss = read_loss(objective, rewrap(model).for_data(train_data), train_data)
+    coordinates = _coordinates("fit_lbfgs", model, train_data, monitor, keep_given)
+    loss = read_loss(objective, coordinates.start, train_data)
     solver = solver_for(loss, model)
-    return _profile("fit_lbfgs", model, train_data, loss, solver, tolerance, num_iters, monitor)
+    return _profile(
+        "fit_lbfgs", coordinates, train_data, loss, solver, tolerance, num_iters, monitor
+    )
 
 
 def fit_ep(
@@ -253,6 +264,7 @@ def fit_ep(
     power: ArrayLike = 0.5,
     tolerance: ArrayLike = 1e-4,
     num_iters: Integer | None = None,
+    keep_given: bool = False,
     mesh: Mesh | None = None,
     check_every: Integer = 10,
     verbose: bool | int = True,
@@ -270,6 +282,7 @@ def fit_ep(
             noise).
         tolerance: As for `fit_lbfgs`.
         num_iters: As for `fit_lbfgs`.
+        keep_given: As for `fit_natgrads`.
         mesh: As for `fit_natgrads`.
         check_every: As for `fit_natgrads`.
         verbose: As for `fit_natgrads`.
@@ -303,12 +316,45 @@ def fit_ep(
     power = as_float("power", power).reshape(())
     require("power", power, (power > 0) & (power <= 1), "above 0 and at most 1")
     loss, solver = NEGATIVE_ELBO, EPSolver(power)
-    return _profile("fit_ep", model, train_data, loss, solver, tolerance, num_iters, monitor)
+    coordinates = _coordinates("fit_ep", model, train_data, monitor, keep_given)
+    return _profile("fit_ep", coordinates, train_data, loss, solver, tolerance, num_iters, monitor)
+
+
+def _stepping(
+    kind: Callable[..., Built],
+    model: Family,
+    data: Dataset | Iterable,
+    source: AbstractSource,
+    monitor: Monitor,
+    keep_given: bool,
+    **options: object,
+) -> Built:
+    """A step of this `kind`, whose start is chosen by more than one batch."""
+    rows = source.take_first_block() if isinstance(source, Stream) else cast(Dataset, data)
+    build = partial(kind, train_data=source.example, start_from=rows, **options)
+    if monitor.began_in_0_1:
+        start = start_in_0_1(model, rows, rescales=options["optim"] is None)
+        return as_in_0_1(build(start, keep_given=True))
+    return build(model, keep_given=keep_given)
+
+
+def _coordinates(
+    caller: str, model: Family, data: Dataset, monitor: Monitor, keep_given: bool
+) -> Coordinates:
+    require_full_data(caller, data)
+    require_unfrozen(model)
+    model, sample = rewrap(model).for_data(data), sample_of(data)
+    if monitor.began_in_0_1:
+        start = start_in_0_1(model, data, rescales=True)
+        return as_in_0_1(Coordinates(start, sample, moves_q=False))
+    if has_unset(model):  # Then no fit has seen it, and its q(u) is not used as a start.
+        model = model.with_stored(*map(to_device, model.stored_prior()))
+    return Coordinates(started(model, sample, keep_given), sample, moves_q=False)
 
 
 def _profile(
     caller: str,
-    model: Family,
+    coordinates: Coordinates,
     data: Dataset,
     loss: Loss,
     solver: AbstractSolver,
@@ -316,11 +362,7 @@ def _profile(
     num_iters: Integer | None,
     monitor: Monitor,
 ) -> tuple[Family, Array]:
-    require_full_data(caller, data)
-    require_unfrozen(model)
     source = full_batch(data, monitor.devices)
-    start = in_units_of(model.for_data(data), data)
-    coordinates = Coordinates(start, moves_q=False, unit_free=True)
     step = LBFGSStep(
         loss, None, coordinates, solver, as_tolerance(tolerance), source.batches.data.n
     )
@@ -341,16 +383,8 @@ def until_level(
     model, history = train(step, source, limit, monitor)
     if num_iters is None and len(history) == limit and not is_tracing():
         message = f"{caller} was still improving after {limit} trials. Pass a larger num_iters."
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warn(message, StillImprovingWarning)
     return model, history
-
-
-def _start(model: Family, data: PyTree, source: AbstractSource, optim: Optax | None) -> Family:
-    """A user's own optimiser starts from the values given."""
-    if optim is not None:
-        return model
-    model = model.for_data(source.example)
-    return in_units_of(model, source.preview if isinstance(source, Stream) else data)
 
 
 def _check_schedule(program: Program, num_iters: int) -> None:

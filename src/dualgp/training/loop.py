@@ -12,12 +12,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
+from dualgp import _advice as advice
 from dualgp._numerics.arrays import AnyArray, is_traced
 from dualgp._numerics.blas import one_blas_thread, with_one_blas_thread
 from dualgp._numerics.jit import compiled
 from dualgp.natural_gradients.step import StepInfo, require_rates
 from dualgp.prediction.fitted import AbstractFittedModel
-from dualgp.training import advice, endings
+from dualgp.training import endings
 from dualgp.training.checkpoints import Run
 from dualgp.training.monitor import Monitor
 from dualgp.training.sources.batches import (

@@ -18,7 +18,7 @@ from dualgp._numerics.arrays import Integer, require_count
 from dualgp.io.archive import FilePath
 from dualgp.natural_gradients.step import StepInfo
 from dualgp.prediction.fitted import AbstractFittedModel, predictive_for
-from dualgp.training.checkpoints import Checkpoint, Run, glimpse
+from dualgp.training.checkpoints import Checkpoint, Run, began_in_0_1, glimpse, holds_a_run
 from dualgp.training.sources.batches import AbstractSource
 from dualgp.training.sources.devices import devices_of
 from dualgp.training.steps.base import AbstractStep
@@ -83,6 +83,10 @@ class Monitor:
             part is not None for part in (self.callback, self.validation_data, self.checkpoint)
         )
 
+    @property
+    def began_in_0_1(self) -> bool:
+        return self.checkpoint is not None and began_in_0_1(self.checkpoint)
+
     def start(self, step: AbstractStep, source: AbstractSource, run: Run) -> Run:
         """`run`, or the one in the checkpoint if there is one."""
         if self.validation_data is not None:
@@ -95,7 +99,7 @@ class Monitor:
         if self.checkpoint is None:
             return run
         self._file = Checkpoint(self.checkpoint, step, source, run.state, self.validation_data)
-        if self._file.exists():
+        if holds_a_run(self.checkpoint):
             run = self._file.read(run, lambda state: self._score(step.model(state)))
         else:
             self.save(run)  # A path that cannot be written fails now, before any work is done.

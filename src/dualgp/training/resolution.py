@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from dualgp._advice import TooFewInducingWarning, warn
 from dualgp._data.dataset import Dataset
 from dualgp._data.row_sums import Rows
 from dualgp._numerics.blas import one_blas_thread
 from dualgp._numerics.jit import hastily_compiled
 from dualgp._sparse.posterior import Moments
-from dualgp.training.advice import TooFewInducingWarning, warn
 from dualgp.variational_families.base import AbstractVariationalFamily
 
 _PAIRS, _POOL = (

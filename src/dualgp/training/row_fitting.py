@@ -8,11 +8,11 @@ from jaxtyping import Array, Float
 from dualgp._data.dataset import Dataset
 from dualgp._inference.row_models import Neighbourhoods, exact_posterior
 from dualgp._inference.row_sites import DenseSolver, RoundSolver
+from dualgp._initialise.start import sample_of, started
 from dualgp._local.dense import require_size
 from dualgp._local.neighbours import reference_rows
 from dualgp._numerics.arrays import ArrayLike, Integer, is_tracing, require_count, spread_over
 from dualgp.gps import JointModel
-from dualgp.initialise.rescaling import in_units_of
 from dualgp.io.archive import FilePath
 from dualgp.objectives.bounds import check_joint_model
 from dualgp.objectives.losses import NEGATIVE_ELBO
@@ -32,6 +32,7 @@ def fit_exact(
     train_data: Dataset,
     tolerance: ArrayLike = 1e-6,
     num_iters: Integer | None = None,
+    keep_given: bool = False,
     check_every: Integer = 10,
     verbose: bool | int = True,
     callback: Callback | None = None,
@@ -49,6 +50,7 @@ def fit_exact(
         train_data: A `Dataset`. The model that is returned holds these rows.
         tolerance: Stop once ten trials gain less than this many nats a row.
         num_iters: The most trials to make. With 0, the hyperparameters stay exactly as given.
+        keep_given: As for `fit_natgrads`.
         check_every: As for `fit_natgrads`.
         verbose: As for `fit_natgrads`.
         callback: As for `fit_natgrads`.
@@ -74,7 +76,7 @@ def fit_exact(
     data, tolerance = jax.device_put(train_data), as_tolerance(tolerance)
     if _only_conditions(num_iters):
         return exact_posterior(rewrap(model), data, None), jax.device_put(np.zeros(0))
-    shared = NEGATIVE_ELBO, None, _coordinates(model, data)
+    shared = NEGATIVE_ELBO, None, _coordinates(model, data, keep_given)
     step = ExactStep(*shared, DenseSolver(), tolerance, data.n, data)
     return until_level("fit_exact", step, all_rows(data, monitor.devices), num_iters, monitor)
 
@@ -87,6 +89,7 @@ def fit_neighbours(
     num_inducing: Integer = 64,
     tolerance: ArrayLike = 1e-3,
     num_iters: Integer | None = None,
+    keep_given: bool = False,
     check_every: Integer = 10,
     verbose: bool | int = True,
     callback: Callback | None = None,
@@ -106,6 +109,7 @@ def fit_neighbours(
         num_inducing: Inducing inputs, which are placed by k-means. 0 gives Vecchia's model.
         tolerance: Stop once rounds of eight trials gain less than this many nats a row.
         num_iters: The most trials to make. With 0, the hyperparameters stay exactly as given.
+        keep_given: As for `fit_natgrads`.
         check_every: As for `fit_natgrads`.
         verbose: As for `fit_natgrads`.
         callback: As for `fit_natgrads`. Asking for its `.model` costs a pass over the rows.
@@ -139,7 +143,7 @@ def fit_neighbours(
     if _only_conditions(num_iters):
         model = rewrap(model)
         return host.posterior(model, host.first_round(model)), jax.device_put(np.zeros(0))
-    coordinates = _coordinates(model, data)
+    coordinates = _coordinates(model, data, keep_given)
     solver = RoundSolver(host.first_round(coordinates.start.model))
     step = NeighbourStep(NEGATIVE_ELBO, None, coordinates, solver, tolerance, data.n, data, host)
     return until_level("fit_neighbours", step, all_rows(data, monitor.devices), num_iters, monitor)
@@ -149,10 +153,11 @@ def _only_conditions(num_iters: Integer | None) -> bool:
     return num_iters is not None and require_count("num_iters", num_iters, minimum=0) == 0
 
 
-def _coordinates(model: JointModel, data: Dataset) -> Coordinates:
-    """Starts and units are judged by a sparse family, whose `Z` is a few of the rows."""
-    rows = reference_rows(data.on_host().X.astype(float))
+def _coordinates(model: JointModel, data: Dataset, keep_given: bool) -> Coordinates:
+    """Those of a sparse family, whose `Z` is a few of the rows."""
+    rows, sample = reference_rows(data.on_host().X.astype(float)), sample_of(data)
     Z = rows[spread_over(len(rows), int(np.clip(data.n // 4, 1, len(rows))))]
-    family = DualVariationalGaussian(model, paramax.non_trainable(Z))
-    start = in_units_of(family, data.replace(noise_stddev=None))
-    return Coordinates(start, moves_q=False, unit_free=True)
+    start = started(rewrap(model), sample, keep_given)
+    return Coordinates(
+        DualVariationalGaussian(start, paramax.non_trainable(Z)), sample, moves_q=False
+    )

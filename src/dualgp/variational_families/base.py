@@ -17,6 +17,7 @@ from dualgp._numerics.arrays import (
     as_float,
     as_inputs,
     check_inputs,
+    is_traced,
 )
 from dualgp._numerics.frames import names_of
 from dualgp._numerics.jit import compiled
@@ -116,6 +117,15 @@ class AbstractVariationalFamily(AbstractFittedModel):
         else:
             Z = as_inputs("inducing_inputs", in_order("inducing_inputs", value, self.input_names))
         _check_size(len(Z), self.likelihood.num_latents)
+        if (
+            self.prior.jitter == 0
+            and not is_traced(Z)
+            and len(np.unique(np.asarray(Z), axis=0)) < len(Z)
+        ):
+            raise ValueError(
+                "With jitter=0, inducing_inputs that repeat make Kzz singular. Drop the repeats, "
+                "or leave jitter out."
+            )
         return value if isinstance(value, AbstractUnwrappable) else Z
 
     @property

@@ -42,11 +42,13 @@ class HoldSites(AbstractTransport):
         Otherwise the sites ask for that part too, and the mean grows to supply it. Under a rough
         kernel it does so in proportion to the move, whatever its direction, so moves compound.
         """
-        prior, Z, change = new.sparse.prior, old.sparse.Z, _projection(old, new)
-        moved = prior.cross(new.sparse.Z, Z) - prior.cross(Z, Z)
-        at_new = vecmat(mean, old.factor.upper)
-        at_new += matvec(moved, matvec(old.factor.inverse_upper, mean))
-        lost = mean - vecmat(vecmat(at_new, new.factor.inverse_upper), change)
+        prior, change, inverse = new.sparse.prior, _projection(old, new), old.factor.inverse_upper
+        # That part is the old values' covariance given the new, times the mean's weights. Both of
+        # its terms are under the new kernel, so they cancel however the hyperparameters have moved.
+        weights, Z, moved = matvec(inverse, mean), old.sparse.Z, new.sparse.Z
+        whole = vecmat(matvec(new.factor.upper, weights), new.factor.upper)
+        whole += matvec(prior.cross(Z, Z) - prior.cross(moved, moved), weights)
+        lost = vecmat(whole, inverse) - vecmat(matvec(change, mean), change)
         return sites.recentred(-lost).transformed(change)
 
     def adjoints(self, point: Linearisation, slope: Sites) -> InducingAdjoints:

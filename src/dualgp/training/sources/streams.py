@@ -13,7 +13,6 @@ import numpy as np
 
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import AnyArray, ArrayLike, as_float, require
-from dualgp.initialise.rescaling import preview
 from dualgp.training.sources.batches import AbstractBatches, AbstractSource, Gathered, example_batch
 from dualgp.training.sources.devices import Devices
 from dualgp.training.sources.shuffling import batches_per_epoch
@@ -61,12 +60,16 @@ class Stream(AbstractSource):
         blocks = self._join(itertools.chain([first], checked))
         head = next(blocks)
         self._size, self.epoch_rows = min(self._size, head.n), head.n
-        self.example, self.preview = example_batch(head, self._size), preview(head)
+        self.example, self._first = example_batch(head, self._size), [head]
         self.identity = first, seed, self._size, self._total
         blocks = itertools.chain(iter([head]), blocks)  # An iterator lets go of what it has given.
         is_whole = self._block_rows == self._total
         self._blocks = enumerate(blocks if is_whole else self._warn_of_drift(blocks))
         self._end = 0
+
+    def take_first_block(self) -> Dataset:
+        """The rows by which a start is chosen. They are given once, so that they can be freed."""
+        return self._first.pop()
 
     def window(self, start: int, count: int) -> tuple[AbstractBatches | None, int]:
         while start >= self._end:  # More than once when a resumed run skips what it has used.

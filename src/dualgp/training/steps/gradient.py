@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from dualgp._data.dataset import Dataset
+from dualgp._initialise.start import has_unset
 from dualgp._sparse.terms import elbo_sites
 from dualgp.natural_gradients.ascent import Ascent
 from dualgp.natural_gradients.step import StepInfo
@@ -32,6 +33,8 @@ class GradientStep(AbstractStep[GradientState]):
         train_data: The data or any one batch of it.
         objective: As for `fit`.
         optim: As for `fit`.
+        keep_given: As for `fit_natgrads`.
+        start_from: The rows by which the start is chosen, if not those of `train_data`.
     """
 
     optimiser: Optimiser
@@ -44,6 +47,8 @@ class GradientStep(AbstractStep[GradientState]):
         *,
         objective: Objective | None = None,
         optim: Optax | None = None,
+        keep_given: bool = False,
+        start_from: Dataset | None = None,
     ):
         check_model_and_data(model, train_data, "train_data")
         model = rewrap(model)
@@ -58,7 +63,9 @@ class GradientStep(AbstractStep[GradientState]):
             )
         has_best = all(is_free) and model.likelihood.is_gaussian and not train_data.is_batch
         self.collapsed_on = train_data if self.loss.ignores_sites and has_best else None
-        self.optimiser = Optimiser(optim, model, train_data, moves_q)
+        self.optimiser = Optimiser(optim, model, start_from or train_data, moves_q, keep_given)
+        if has_unset(model):  # Its shapes may have changed.
+            self.loss = read_loss(objective, self.start(), train_data)
 
     def start(self) -> AbstractVariationalFamily:
         return self.optimiser.coordinates.start

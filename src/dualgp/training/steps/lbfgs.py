@@ -1,6 +1,5 @@
 """L-BFGS on the hyperparameters, with the sites converged at every trial point."""
 
-import warnings
 from typing import ClassVar
 
 import equinox as eqx
@@ -11,6 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
+from dualgp._advice import warn
 from dualgp._data.dataset import Dataset
 from dualgp._data.row_sums import Rows
 from dualgp._inference.solvers import AbstractSolver
@@ -106,11 +106,10 @@ class LBFGSStep(AbstractStep[LBFGSState]):
 
     def warn_if_unfinished(self, state: LBFGSState) -> None:
         if state.best.remaining > (0.1 if self.is_done(state) else 1.0):
-            warnings.warn(
+            warn(
                 "The sites did not converge: a further step would still move q by "
                 f"{state.best.remaining:.2g} nats. For EP, a smaller power is more stable.",
                 RuntimeWarning,
-                stacklevel=5,
             )
 
     def start(self) -> AbstractFittedModel:

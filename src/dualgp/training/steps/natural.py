@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,14 @@ from dualgp._numerics.programs import Program
 from dualgp._sparse.basis import Basis
 from dualgp._sparse.sites import Sites
 from dualgp.natural_gradients.ascent import Ascent
-from dualgp.natural_gradients.step import StepInfo, as_floor, as_rate, natural_loss, update_sites
+from dualgp.natural_gradients.step import (
+    StepInfo,
+    as_floor,
+    as_rate,
+    natural_loss,
+    require_unfrozen,
+    update_sites,
+)
 from dualgp.objectives.bounds import check_model_and_data
 from dualgp.objectives.losses import Objective
 from dualgp.parameters import rewrap
@@ -47,6 +55,8 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
         optim: As for `fit_natgrads`.
         natgrad_lr: As for `fit_natgrads`.
         beta_floor: As for `natural_gradient_step`.
+        keep_given: As for `fit_natgrads`.
+        start_from: The rows by which the start is chosen, if not those of `train_data`.
 
     Example:
         >>> import jax, numpy as np, dualgp as gp
@@ -65,6 +75,7 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
     natgrad_lr: AnyArray | Program
     decay: np.float64
     beta_floor: AnyArray | None
+    carries_mean: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -75,17 +86,22 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
         optim: Optax | None = None,
         natgrad_lr: Rate | None = None,
         beta_floor: ArrayLike | None = None,
+        keep_given: bool = False,
+        start_from: Dataset | None = None,
     ):
         check_model_and_data(model, train_data, "train_data")
         model = rewrap(model)
-        self.loss = natural_loss(objective, model.for_data(train_data), train_data)
+        require_unfrozen(model)
+        self.optimiser = Optimiser(optim, model, start_from or train_data, False, keep_given)
+        self.loss = natural_loss(objective, self.start(), train_data)
         self.reader = None if objective is None else Reader(objective, train_data)
-        self.optimiser = Optimiser(optim, model, train_data, moves_q=False)
         # A constant is the default with no decay, so that the two share compiled code.
         self.decay = np.float64(1 / 400 if natgrad_lr is None else 0)
         rate = 0.1 if natgrad_lr is None else natgrad_lr
         self.natgrad_lr = Program(rate, np.int64(0)) if callable(rate) else as_rate(rate)
         self.beta_floor = as_floor(beta_floor, model, self.loss)
+        # A Gaussian's steps are never shortened, so they undo a carry's error before it compounds.
+        self.carries_mean = not model.likelihood.is_gaussian
 
     def _rate_at(self, iteration: Array, batch: Dataset) -> Array:
         if isinstance(self.natgrad_lr, Program):
@@ -116,8 +132,7 @@ class NaturalGradientStep(AbstractStep[NaturalGradientState]):
         trust = jnp.where(sites_move, jnp.maximum(1.0, 2 * update.lag) ** -2, 1.0)
         gradient = jax.tree.map(lambda part: trust * part, gradient)
         params, optimiser = self.optimiser.step(state.params, state.optimiser, gradient, loss)
-        # A Gaussian's steps are never shortened, so they undo a carry's error before it compounds.
-        mean = None if self.start().likelihood.is_gaussian else update.mean
+        mean = update.mean if self.carries_mean else None
         moved, sites = self._carry(update.sites, ascent.basis, params, mean)
         is_short = update.rate < rate
         info = StepInfo(scale * loss, update.rate, is_short, update.num_floored, trust / scale)

@@ -81,8 +81,8 @@ def from_format_1(run: dict, step: PyTree, source: AbstractSource, score: Callab
 
 def _scaled(step: PyTree, batch: Dataset) -> AbstractStep:
     """Release 0.1 gave the optimiser the gradient of a multiple of a bound as it was."""
-    update = Partial(_update_at_scale, step.optimiser.update, step.loss.scale(batch))
-    return eqx.tree_at(lambda step: step.optimiser.update, step, update)
+    update = Partial(_update_at_scale, step.optimiser.rule.update, step.loss.scale(batch))
+    return eqx.tree_at(lambda step: step.optimiser.rule.update, step, update)
 
 
 def _update_at_scale(update: Callable, scale: Array, gradient: PyTree, *rest: PyTree) -> tuple:
@@ -104,7 +104,7 @@ def _converted(optimiser: Optimiser, state: PyTree, scale: float, was_whitened: 
 
     def after(size: float) -> PyTree:
         gradient = jax.tree.map(lambda part: jnp.full_like(part, size), params)
-        return optimiser.update(gradient, optimiser.init(params), params, jnp.ones(()))[1]
+        return optimiser.rule.update(gradient, optimiser.init(params), params, jnp.ones(()))[1]
 
     def rescaled(saved: Array, once: Array, twice: Array) -> Array:
         degrees = [d for d in (1, 2) if eqx.is_inexact_array(saved) and jnp.any(once != 0)]

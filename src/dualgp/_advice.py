@@ -7,8 +7,12 @@ import os
 import warnings
 from collections.abc import Iterator
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(__file__) + os.sep
 _is_a_stage = contextvars.ContextVar("is_a_stage", default=False)
+
+
+class StartReplacedWarning(UserWarning):
+    """A fit began from other values than those that it was given."""
 
 
 class StillImprovingWarning(RuntimeWarning):

@@ -1,24 +1,24 @@
-"""Where the estimators put the inducing inputs and the first lengthscales, on standardised data."""
+"""The estimators' model, and where its inducing inputs go, on standardised data."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import paramax
 from scipy.linalg import solve_triangular
-from scipy.spatial.distance import cdist
 
 from dualgp import inducing, kernels
 from dualgp._data.dataset import Dataset
 from dualgp._inference.online import update
-from dualgp._numerics.arrays import AnyArray, ArrayLike, bucket_size, spread_over
-from dualgp._numerics.blas import one_blas_thread
+from dualgp._initialise.start import initialise
+from dualgp._numerics.arrays import bucket_size, spread_over
 from dualgp.gps import Prior
 from dualgp.kernels import AbstractKernel
-from dualgp.kernels.stationary import usual_lengthscale
+from dualgp.kernels.guesses import usual_lengthscale
 from dualgp.likelihoods import AbstractLikelihood
 from dualgp.mean_functions import Constant
-from dualgp.parameters import PositiveReal, freeze
+from dualgp.parameters import PositiveReal, freeze, left_out
 from dualgp.priors import LogNormal, Pooled
 from dualgp.variational_families import AbstractVariationalFamily as Family
 from dualgp.variational_families import DualVariationalGaussian
@@ -31,70 +31,34 @@ KERNELS = {
     "rational_quadratic": kernels.RationalQuadratic,
 }
 
-_SCORED_ROWS = 1024
-_NOISE_SHARES = np.geomspace(1e-3, 0.99, 12)
 _JITTER = 1e-6
 
 
 def initial_model(
     kernel: AbstractKernel | Callable,
     likelihood: AbstractLikelihood,
-    mean: ArrayLike,
     data: Dataset,
     num_inducing: int,
     seed: int,
 ) -> DualVariationalGaussian:
     """`kernel` is one to start from, or a class from `KERNELS`."""
-    data = data.on_host()
-    centres = inducing.kmeans(data.X, num_inducing, key=seed)
+    centres = inducing.kmeans(data.on_host().X, num_inducing, key=seed)
     if not isinstance(kernel, AbstractKernel):
-        with one_blas_thread():
-            shrink = _best_shrink(*_scored_rows(data, likelihood), centres)
-        kernel = default_kernel(kernel, data.X.shape[1], shrink)
-    model = Prior(kernel, Constant(mean)) * likelihood
+        kernel = default_kernel(kernel, data.X.shape[1])
+    model = Prior(kernel, Constant()) * likelihood
     q = DualVariationalGaussian(model, _filled_up(centres, num_inducing))
     # With an inducing input on every distinct row the model is exact, and moving one cannot help.
-    return freeze(q, lambda q: q.inducing_inputs) if len(centres) < num_inducing else q
+    q = freeze(q, lambda q: q.inducing_inputs) if len(centres) < num_inducing else q
+    return initialise(q, data)
 
 
-def default_kernel(kind: Callable, num_columns: int, shrink: float = 1.0) -> AbstractKernel:
+def default_kernel(kind: Callable, num_columns: int) -> AbstractKernel:
     """A lengthscale for each column. They are pooled, or a small table would overfit them."""
-    usual = usual_lengthscale(num_columns)
-    pooled = Pooled(math.log(usual), 2.0, 0.3)
-    # Its mode is 1, and it keeps the variance finite on constant targets and separable classes.
-    variance = PositiveReal(1.0, LogNormal(4.0, 2.0))
-    return kind(PositiveReal(np.full(num_columns, shrink * usual), pooled), variance)
-
-
-def _scored_rows(data: Dataset, likelihood: AbstractLikelihood) -> tuple[AnyArray, AnyArray]:
-    """Some inputs, and targets that a regression of unit variance can stand in for."""
-    rows = spread_over(data.n, min(data.n, _SCORED_ROWS))
-    y = data.y[rows]
-    y = y == np.unique(y) if hasattr(likelihood, "num_classes") else y
-    y = y - y.mean(0)
-    return data.X[rows], y / (y.std() or 1.0)
-
-
-def _best_shrink(X: AnyArray, y: AnyArray, Z: np.ndarray) -> float:
-    """The factor on the usual lengthscale that gives the best tight bound.
-
-    From a start that is much too long, a quick signal looks like noise and has no gradient. This
-    is in NumPy because compiling it would take far longer than running it.
-    """
-    within, across = (cdist(Z, other, "sqeuclidean") for other in (Z, X))
-    noise, bounds = _NOISE_SHARES[:, None], {}
-    for shrink in 3.0 ** -np.arange(6):
-        rate = -0.5 / (shrink * usual_lengthscale(X.shape[1])) ** 2
-        features, residual = _explain(np.exp(rate * within), np.exp(rate * across), 1.0)
-        power, axes = np.linalg.eigh(features @ features.T)
-        ratio, signal = (1 - noise) / noise, np.mean((axes.T @ (features @ y)) ** 2, axis=1)
-        misfit = len(X) * np.mean(y**2) - np.sum(signal / (power + 1 / ratio), axis=1)
-        spread = np.log1p(ratio * np.append(power, residual)).sum(1) + len(X) * np.log(noise[:, 0])
-        # A shorter start must win clearly, since training can lengthen or shorten a good one.
-        bounds[shrink] = np.max(-misfit / noise[:, 0] - spread) / 2 + 3 * np.log(shrink)
-        if residual.mean() > 0.5:  # The inducing inputs cannot follow anything quicker.
-            break
-    return max(bounds, key=bounds.__getitem__)
+    pooled = Pooled(math.log(usual_lengthscale(num_columns)), 2.0, 0.3)
+    lengthscale = left_out(partial(PositiveReal, prior=pooled), np.ones(num_columns), "lengthscale")
+    # Its mode is 1, and it keeps the variance finite on separable classes.
+    variance = left_out(partial(PositiveReal, prior=LogNormal(4.0, 2.0)), 1.0, "variance")
+    return kind(lengthscale, variance)
 
 
 def _explain(gram: np.ndarray, cross: np.ndarray, variance: np.ndarray | float) -> tuple:
