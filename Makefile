@@ -1,4 +1,4 @@
-# Each target sets up .venv first, so all that a fresh clone needs is Python 3.11 or later.
+# Each target sets up .venv first, so all that a fresh clone needs is Python 3.15 or later.
 PYTHON ?= python3
 EXTRAS ?= test
 STAMP = .venv/installed-$(EXTRAS)

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import venv
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -38,7 +37,7 @@ def interpreter(library: str) -> Path:
     python, stamp = folder / "bin" / "python", folder / "installed.txt"
     if not stamp.exists() or stamp.read_text() != pins.read_text():
         print(f"Installing {library} in {folder}", file=sys.stderr)
-        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        subprocess.run(["python3.11", "-m", "venv", "--clear", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", pins], check=True)
         stamp.write_text(pins.read_text())
     return python

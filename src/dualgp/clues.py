@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import TypeAlias, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -16,8 +15,7 @@ from dualgp._numerics.periodogram import peaks
 __all__ = ["AbstractPart", "Clues"]
 
 #: Values by the name of their parameter. One in a part that is held is `"base.lengthscale"`.
-Values: TypeAlias = Mapping[str, ArrayLike]
-Item = TypeVar("Item")
+type Values = Mapping[str, ArrayLike]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +170,7 @@ def weighted_mean(values: AnyArray, weights: AnyArray) -> AnyArray:
     return values[0] + (weights * (values - values[0])).sum(0) / (weights.sum(0) + 1e-300)
 
 
-def inside(field: str, values: Mapping[str, Item]) -> dict[str, Item]:
+def inside[Item](field: str, values: Mapping[str, Item]) -> dict[str, Item]:
     """The `values` of a part, by the names that they have in whatever holds it in `field`."""
     return {f"{field}.{name}": value for name, value in values.items()}
 

@@ -1,7 +1,7 @@
 """The prior, and its product with a likelihood."""
 
 from collections.abc import Sequence
-from typing import TypeAlias, TypeVar, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -21,9 +21,8 @@ from dualgp.parameters import Default, freeze_inside
 
 _JITTER = Default(1e-6)
 
-Part = TypeVar("Part")
 #: One part, or a list with one for each latent function. Either may be frozen whole.
-OneOrEach: TypeAlias = Part | NonTrainable | Sequence[Part | NonTrainable]
+type OneOrEach[Part] = Part | NonTrainable | Sequence[Part | NonTrainable]
 
 
 @final

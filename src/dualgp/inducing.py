@@ -5,7 +5,6 @@ missing values their cost does not grow with the data. They return NumPy arrays.
 """
 
 import collections
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from dualgp.parameters import ParameterLike, freeze_inside
 
 __all__ = ["greedy_variance", "kmeans"]
 
-Matrix: TypeAlias = Float[np.ndarray, "_ _"]
+type Matrix = Float[np.ndarray, "_ _"]
 
 _SAMPLE_ENTRIES = 2**23  # The most numbers (64 MB) in a sample of rows.
 _BLOCK_ENTRIES = 2**17  # Blocks of this many numbers stay in cache.
@@ -187,7 +186,7 @@ def _lloyd(points: Matrix, weights: np.ndarray, centres: Matrix) -> Matrix:
     padded = np.hstack([points, np.ones((len(points), 1))])
     blocks = np.array_split(padded, 1 + len(points) // max(256, _BLOCK_ENTRIES // len(centres)))
     weighted_columns = np.ascontiguousarray(padded.T * weights)
-    labels = np.empty(0)
+    labels = np.empty(0, int)
     for _ in range(_LLOYD_ITERATIONS):
         planes = np.vstack([centres.T, -0.5 * np.sum(centres**2, axis=1)])
         previous, labels = labels, np.concatenate([(b @ planes).argmax(axis=1) for b in blocks])

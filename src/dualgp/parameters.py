@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, final, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, final, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -25,10 +25,8 @@ from dualgp._numerics.arrays import (
 )
 from dualgp._numerics.modules import Module
 
-Tree = TypeVar("Tree")
-Parameter = TypeVar("Parameter", bound="AbstractParameter")
 #: A number or an array, or a wrapper that holds one, such as `PositiveReal`.
-ParameterLike: TypeAlias = ArrayLike | paramax.AbstractUnwrappable
+type ParameterLike = ArrayLike | paramax.AbstractUnwrappable
 
 if TYPE_CHECKING:
 
@@ -48,7 +46,7 @@ class SupportsLogProb(Protocol):
     def log_prob(self, value: Array) -> ArrayLike: ...
 
 
-_Prior: TypeAlias = SupportsLogProb | None
+type _Prior = SupportsLogProb | None
 
 
 class Default(float):
@@ -211,14 +209,16 @@ def is_free(node: object, kind: type[AbstractParameter] = PositiveReal) -> bool:
     return isinstance(node, kind) and eqx.is_array(node.raw) and node.prior is None
 
 
-def left_out(kind: Callable[..., Parameter], value: ArrayLike, name: str) -> Parameter:
+def left_out[Parameter: AbstractParameter](
+    kind: Callable[..., Parameter], value: ArrayLike, name: str
+) -> Parameter:
     """A parameter that reads as `value` until a fit sets it from the data."""
     with jax.ensure_compile_time_eval():  # A model may be built under jit.
         parameter = kind(value, name=name)
     return parameter._replace(unset=tuple(np.asarray(parameter.raw).ravel().tolist()))
 
 
-def as_given(tree: Tree) -> Tree:
+def as_given[Tree](tree: Tree) -> Tree:
     """`tree` with no parameter unset."""
 
     def is_unset(node: object) -> bool:
@@ -275,13 +275,13 @@ def learnable(
     return eqx.field(converter=wrap, metadata={"wrap": wrap}, **field_options)
 
 
-def in_float64(tree: Tree) -> Tree:
+def in_float64[Tree](tree: Tree) -> Tree:
     """`tree` with no narrower floats, such as those of a pretrained network."""
     narrow, rest = eqx.partition(tree, lambda a: eqx.is_inexact_array(a) and a.itemsize < 8)
     return eqx.combine(jax.tree.map(lambda a: to_device(a.astype(float)), narrow), rest)
 
 
-def rewrap(tree: Tree) -> Tree:
+def rewrap[Tree](tree: Tree) -> Tree:
     """`tree` as its constructors would have built it, whatever was put into it afterwards.
 
     Each `learnable` field has its constraint, and a module is frozen by its arrays, in float64.
@@ -305,7 +305,7 @@ def rewrap(tree: Tree) -> Tree:
     return in_float64(jax.tree.map(visit, tree, is_leaf=is_module))
 
 
-def freeze(tree: Tree, where: Callable[[Tree], PyTree]) -> Tree:
+def freeze[Tree](tree: Tree, where: Callable[[Tree], PyTree]) -> Tree:
     """Hold a part of a model fixed: `freeze(q, lambda q: q.inducing_inputs)`.
 
     Args:
@@ -323,7 +323,7 @@ def freeze(tree: Tree, where: Callable[[Tree], PyTree]) -> Tree:
     return eqx.tree_at(where, tree, replace_fn=paramax.non_trainable)
 
 
-def freeze_inside(part: Tree | paramax.NonTrainable) -> Tree:
+def freeze_inside[Tree](part: Tree | paramax.NonTrainable) -> Tree:
     """Turn `NonTrainable(module)` into the module with its arrays frozen, which has its methods."""
     if isinstance(part, paramax.NonTrainable):
         return paramax.non_trainable(freeze_inside(part.tree))

@@ -149,7 +149,7 @@ def test_a_default_that_was_changed_afterwards_counts_as_given():
 def test_a_model_that_has_seen_data_is_kept(family):
     q = step(unset(family, 1e4 * Z), RAW, 1.0)[0]
     for start in (gp.initialise(q, RAW), jax.jit(gp.initialise)(q, RAW)):
-        assert all(map(np.array_equal, jax.tree.leaves(start), jax.tree.leaves(q)))
+        assert all(map(np.array_equal, jax.tree.leaves(start), jax.tree.leaves(q), strict=True))
 
 
 def test_each_output_has_its_own_units():

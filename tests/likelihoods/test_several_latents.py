@@ -38,7 +38,7 @@ def test_the_softmax_oracle_agrees_with_a_product_rule():
 def test_softmax_expectations_and_predictions_match_dense_integration():
     y, mean, variance = softmax_rows()
     logsumexp, probs, ties = map(
-        np.array, zip(*map(softmax_integrals, mean, variance), strict=True)
+        np.array, zip(*map(softmax_integrals, mean, variance, strict=True), strict=True)
     )
     value, alpha, beta = computed_expected(lk.Softmax(10), y, mean, variance)
     np.testing.assert_allclose(value, mean.diagonal() - logsumexp, atol=3e-3)

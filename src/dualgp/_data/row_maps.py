@@ -4,7 +4,6 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -19,8 +18,6 @@ from dualgp._data.tables import as_table, in_order, spans
 from dualgp._numerics.arrays import AnyArray, ArrayLike, bucket_size, check_inputs, is_tracing
 from dualgp._numerics.frames import Names
 from dualgp._numerics.jit import tuned
-
-Built = TypeVar("Built")
 
 
 class RowMap:
@@ -119,7 +116,7 @@ def _program(
     return tuned(jax.jit, run, split_as_rows)
 
 
-def once_per_object(build: Callable[..., Built]) -> Callable[..., Built]:
+def once_per_object[Built](build: Callable[..., Built]) -> Callable[..., Built]:
     """Remember `build(module)` while `module` lives. The result must not refer to `module`.
 
     It is kept outside the pytree, so a transformed or updated copy never sees a stale one.

@@ -52,7 +52,7 @@ def finite_table(name: str, value: ArrayLike, *, allow_gaps: bool = False) -> An
     if len(table) == 0:
         raise ValueError(f"{name} has no rows. It needs at least one.")
     allow_gaps, start = allow_gaps and table.shape[1] > 1, 0
-    for block in [] if is_traced(table) else blocks(table):
+    for block in [] if is_traced(table) else map(np.asarray, blocks(table)):
         is_bad = np.isinf(block) if allow_gaps else ~np.isfinite(block)
         if is_bad.any():
             row, column = np.argwhere(is_bad)[0]

@@ -33,7 +33,7 @@ from dualgp._sparse.sites import Sites
 from dualgp._sparse.terms import elbo_sites
 from dualgp.objectives.bounds import check_model_and_data
 from dualgp.parameters import Real, is_wrapper
-from dualgp.variational_families.base import Family
+from dualgp.variational_families.base import AbstractVariationalFamily
 from dualgp.variational_families.dual import HoldSites
 
 _TOLERANCE = 1e-12  # In nats, as is the next.
@@ -42,7 +42,7 @@ _MOST_STEPS = 1000
 _BLOCK_ROWS = 2**16
 
 
-def update(
+def update[Family: AbstractVariationalFamily](
     q: Family, new_data: Dataset, *, inducing_inputs: ArrayLike | AbstractUnwrappable | None = None
 ) -> Family:
     """A copy of `q` that has also seen `new_data`, with the same hyperparameters.
@@ -77,7 +77,7 @@ def update(
     return q
 
 
-def _wrap_like(q: Family, value: ArrayLike | AbstractUnwrappable) -> PyTree:
+def _wrap_like(q: AbstractVariationalFamily, value: ArrayLike | AbstractUnwrappable) -> PyTree:
     """The new inducing inputs in the old ones' wrapper, so that frozen ones stay frozen."""
     new = q.checked_inducing_inputs(value)
     check_inputs("inducing_inputs", paramax.unwrap(new), q.num_columns)
@@ -126,7 +126,9 @@ def _check_converged(remaining: Array) -> None:
 
 
 @compiled
-def _update(q: Family, data: Dataset, inducing_inputs: PyTree) -> tuple[PyTree, Array]:
+def _update(
+    q: AbstractVariationalFamily, data: Dataset, inducing_inputs: PyTree
+) -> tuple[PyTree, Array]:
     basis = q.sparse_model().factorise()
     sites = q.sites(basis)
     if inducing_inputs is not None:

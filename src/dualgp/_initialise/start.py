@@ -1,7 +1,7 @@
 """Set what a user left out from the data, and challenge what they gave."""
 
 import contextlib
-from typing import TypeVar, cast
+from typing import cast
 
 import jax
 import numpy as np
@@ -20,10 +20,10 @@ from dualgp.objectives.bounds import check_joint_model, check_model_and_data
 from dualgp.parameters import as_given, rewrap, trainable_mask
 from dualgp.variational_families import AbstractVariationalFamily
 
-Same = TypeVar("Same", bound=JointModel | AbstractVariationalFamily)
 
-
-def initialise(model: Same, data: Dataset, *, keep_given: bool = False) -> Same:
+def initialise[Same: JointModel | AbstractVariationalFamily](
+    model: Same, data: Dataset, *, keep_given: bool = False
+) -> Same:
     """The start that a fit would choose.
 
     Parameters that were left out are set from the data. Those that were given are kept, unless
@@ -65,7 +65,9 @@ def on_the_host_if_known(*inputs: PyTree) -> PyTree:
         yield
 
 
-def started(model: Same, sample: Sample, keep_given: bool) -> Same:
+def started[Same: JointModel | AbstractVariationalFamily](
+    model: Same, sample: Sample, keep_given: bool
+) -> Same:
     """`initialise`, for a model that has been checked."""
     with on_the_host_if_known(model, sample.rows):
         if isinstance(model, JointModel):

@@ -6,7 +6,7 @@ Values are checked with NumPy, on concrete arrays only: that compiles nothing, a
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,12 @@ class SupportsArray(Protocol):
 
 
 #: A NumPy or JAX array, a number, a (nested) list, or a numeric data frame or series.
-ArrayLike: TypeAlias = Array | SupportsArray | Sequence[object] | float | int
+type ArrayLike = Array | SupportsArray | Sequence[object] | float | int
 #: A NumPy array on the host, or a JAX one on a device or under a trace.
-AnyArray: TypeAlias = np.ndarray | Array
-Integer: TypeAlias = int | np.integer
+type AnyArray = np.ndarray | Array
+type Integer = int | np.integer
 #: A JAX random key, of the new style or the old.
-Key: TypeAlias = AnyArray
+type Key = AnyArray
 
 
 def require_x64() -> None:

@@ -9,7 +9,6 @@ import functools
 import importlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
@@ -21,9 +20,8 @@ from threadpoolctl import LibController, ThreadpoolController
 from dualgp._numerics.arrays import is_tracing
 from dualgp._numerics.meshes import partitioned
 
-Result = TypeVar("Result")
 #: The libraries whose limits were lowered, each with the number of threads that it had.
-Lowered: TypeAlias = dict[LibController, int]
+type Lowered = dict[LibController, int]
 
 _LARGE_FACTOR = 160  # Below this size, threads in LAPACK cost less than two host callbacks.
 _lock = threading.Lock()
@@ -75,7 +73,9 @@ def _restore(*records: Lowered) -> np.bool_:
     return np.True_
 
 
-def with_one_blas_thread(function: Callable[..., Result], size: int, *args: PyTree) -> Result:
+def with_one_blas_thread[Result](
+    function: Callable[..., Result], size: int, *args: PyTree
+) -> Result:
     """`function(*args)`, which factorises matrices of this `size`, limited under a user's `jit`.
 
     There the code runs long after this call returns, so it has to set and lift the limit itself.

@@ -1,13 +1,13 @@
 """What a data frame knows that its numbers do not: the names and kinds of its columns."""
 
 import sys
-from typing import TypeAlias
 
 import jax
 import numpy as np
+lazy import narwhals  # It takes longer to import than a plain array's user should wait.
 
 #: The names of a frame's columns, or `None` for a table that has none.
-Names: TypeAlias = tuple[str, ...] | None
+type Names = tuple[str, ...] | None
 
 _PLAIN = np.ndarray, np.generic, jax.Array, list, tuple, int, float
 _NOT_NUMBERS = "Binary", "Categorical", "Date", "Datetime", "Duration", "Enum", "String", "Time"
@@ -18,8 +18,6 @@ def _schema(value: object) -> dict[str | None, str]:
     """The kind of each column of a frame, by name. A series is one column named `None`."""
     if isinstance(value, _PLAIN):
         return {}
-    import narwhals  # Only here: it takes longer to import than a plain array's user should wait.
-
     table = narwhals.from_native(value, eager_only=True, allow_series=True, pass_through=True)
     if table is value and hasattr(value, "__arrow_c_stream__"):  # Such as a record batch.
         table = narwhals.from_arrow(value, backend="pyarrow")

@@ -11,8 +11,7 @@ from dualgp._numerics.arrays import is_tracing, require_x64
 from dualgp._numerics.blas import one_blas_thread
 from dualgp._numerics.meshes import partitioned
 
-# Together these compile a training loop in 60% of the time, and run it in 85%.
-_XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
+_XLA_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # With these too, a small program compiles in a fifth of the time.
 _HASTY_OPTIONS = {
     "xla_backend_optimization_level": 0,

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -13,7 +13,6 @@ from jaxtyping import PyTree
 
 from dualgp._numerics.arrays import is_traced
 
-Same = TypeVar("Same", bound="Module")
 _WIDE = "float64", "int64", "uint64", "complex128"
 
 
@@ -48,7 +47,7 @@ class Module(eqx.Module):
                         f"training would not use the override. See help({base.__name__})."
                     )
 
-    def _replace(self: Same, **changes: object) -> Same:
+    def _replace(self, **changes: object) -> Self:
         """A copy with other fields, which are taken on trust."""
         if unknown := changes.keys() - {field.name for field in dataclasses.fields(self)}:
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
@@ -56,7 +55,7 @@ class Module(eqx.Module):
         vars(copy).update(vars(self), **changes)
         return copy
 
-    def __copy__(self: Same) -> Same:
+    def __copy__(self) -> Self:
         return self._replace()
 
     def __reduce__(self) -> tuple:

@@ -1,7 +1,5 @@
 """Likelihood sites, tied to the inducing values (Adam, Chang, Khan and Solin, 2021)."""
 
-from typing import TypeVar
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -14,7 +12,6 @@ from dualgp._sparse.posterior import Posterior
 
 #: The least precision of a row's site, relative to the prior's: the default `beta_floor`.
 LEAST_PRECISION = 1e-8
-AnySites = TypeVar("AnySites", "Sites", "RowSites")
 
 
 class Sites(eqx.Module):
@@ -119,6 +116,8 @@ class RowSites(eqx.Module):
         return jax.tree.map(lambda part: jnp.where(self.precision < 0, 0.0, part), self)
 
 
-def towards(sites: AnySites, target: AnySites, rate: Array) -> AnySites:
+def towards[AnySites: (Sites, RowSites)](
+    sites: AnySites, target: AnySites, rate: Array
+) -> AnySites:
     """The convex combination with `target` that is a natural step of size `rate`."""
     return jax.tree.map(lambda old, new: (1 - rate) * old + rate * new, sites, target)

@@ -3,7 +3,7 @@
 import abc
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -21,14 +21,11 @@ from dualgp.training import Progress, TrainingInterrupted
 from dualgp.training.monitor import asks_to_stop
 from dualgp.variational_families import AbstractVariationalFamily
 
-Method = TypeVar("Method", bound=Callable)
-GP = TypeVar("GP", bound="AbstractGP")
-
 #: scikit-learn's checks swap the process's warning filters, and two at once leave one's behind.
 CHECKING = threading.RLock()
 
 
-def scoped(method: Method) -> Method:
+def scoped[Method: Callable](method: Method) -> Method:
     """Run in float64, where a distant row's kernel value may quietly underflow to zero."""
     return jax.enable_x64(True)(np.errstate(under="ignore")(method))
 
@@ -69,7 +66,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def fit(self: GP, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> GP:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train from scratch.
 
         Args:
@@ -99,7 +96,7 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
             return validate_data(self, *columns, reset=is_first, dtype=np.float64, **options)
 
     @scoped
-    def _learn(self: GP, X: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None) -> GP:
+    def _learn(self, X: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None) -> Self:
         size, weights = require_count("num_inducing", self.num_inducing), _weights(sample_weight, X)
         if self.__sklearn_is_fitted__():
             scaling = self.x_scaling_.widened(X)

@@ -75,7 +75,7 @@ def _train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: C
 
     def has_levelled(progress: Progress) -> bool:
         stops.append(is_stopped(progress))
-        means = progress.info.loss.reshape(-1, _WINDOW).mean(1) if num_iters is None else []
+        means = list(progress.info.loss.reshape(-1, _WINDOW).mean(1)) if num_iters is None else []
         return stops[-1] or bool(len(means) > 1 and means[-2] - means[-1] < enough)
 
     most = _MOST_STEADY if num_iters is None else -(-num_iters // 2)

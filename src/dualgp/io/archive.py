@@ -8,11 +8,10 @@ import uuid
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
-FilePath: TypeAlias = str | os.PathLike
+type FilePath = str | os.PathLike
 
 CHECKPOINT = "dualgp checkpoint", 2
 

@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -62,8 +62,7 @@ _PUBLIC_NAMES = {
 
 _registered: dict[str, object] = {}
 
-Item = TypeVar("Item")
-Classes: TypeAlias = Mapping[str, object] | Iterable[Callable] | Callable
+type Classes = Mapping[str, object] | Iterable[Callable] | Callable
 
 
 def save(path: FilePath, model: object, *, classes: Classes = ()) -> None:
@@ -138,7 +137,7 @@ def load(path: FilePath, *, classes: Classes = ()) -> Any:
     return model
 
 
-def register(item: Item, name: str | None = None) -> Item:
+def register[Item](item: Item, name: str | None = None) -> Item:
     """Make a class or function known to every `save` and `load`. It works as a decorator.
 
     Args:

@@ -55,14 +55,14 @@ class Summary:
             table.append(["  " * (len(row.path) - 1) + name, *rest])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         table.insert(1, ["-" * width for width in widths])
-        lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+        lines = ("  ".join(map(str.ljust, cells, widths, strict=True)).rstrip() for cells in table)
         return "\n".join([self.title, *lines])
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[str], depth: int = 0) -> str:
             indents = [0.5 + 1.25 * depth] + [0.5] * (len(cells) - 1)
             cell = '<{0} style="text-align:left;padding-left:{1}em">{2}</{0}>'
-            parts = map(cell.format, [tag] * len(cells), indents, map(_code, cells))
+            parts = map(cell.format, [tag] * len(cells), indents, map(_code, cells), strict=True)
             return f"<tr>{''.join(parts)}</tr>"
 
         body = "".join(line("td", row.cells, len(row.path) - 1) for row in self.rows.values())

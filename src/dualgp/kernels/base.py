@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar, TypeAlias, final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
@@ -32,7 +32,7 @@ from dualgp.kernels.guesses import guesses, held
 from dualgp.parameters import Learnable, ParameterLike, PositiveReal, freeze_inside, learnable
 
 #: What a kernel can be added to or multiplied by. A number stands for a `Constant`.
-Operand: TypeAlias = "AbstractKernel | ParameterLike"
+type Operand = AbstractKernel | ParameterLike
 
 
 @final

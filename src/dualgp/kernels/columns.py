@@ -5,8 +5,8 @@ from jaxtyping import PyTree
 
 from dualgp._numerics.arrays import ArrayLike
 
-# A slice such as `2:` depends on the number of columns, and slices are not hashable before
-# Python 3.12, so it is stored as `(_OPEN_SLICE, start, stop, step)`.
+# A slice such as `2:` depends on the number of columns, and a file cannot hold one, so it is
+# stored as `(_OPEN_SLICE, start, stop, step)`.
 _OPEN_SLICE = "slice"
 
 

@@ -8,7 +8,7 @@ exactly the number of features asked for, however it was composed.
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -19,7 +19,7 @@ from dualgp._numerics.arrays import ArrayLike, as_inputs
 from dualgp._numerics.modules import Module
 
 #: The random numbers behind a kernel's features, in a structure that is the kernel's own.
-Draws: TypeAlias = PyTree
+type Draws = PyTree
 
 
 @final

@@ -192,7 +192,7 @@ class Binomial(AbstractLikelihood):
 
 def require_counts(name: str, values: AnyArray, remedy: str = "") -> None:
     if not is_traced(values):
-        whole = np.isfinite(values) & (values >= 0) & (values == np.round(values))
+        whole = np.isfinite(np.asarray(values)) & (values >= 0) & (values == np.round(values))
         require(name, values, whole, "whole numbers of at least 0", remedy)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from dualgp._numerics.arrays import AnyArray, ArrayLike, current_numpy
 from dualgp.likelihoods import quadrature
 from dualgp.likelihoods.quadrature import Bend, Function, Number, Scalar
 
-Numbers = TypeVar("Numbers", float, np.ndarray, Array)
 ROOT_TWO_PI = float(np.sqrt(2 * np.pi))
 
 #: Both links turn from 0 to 1 around f = 0, and are analytic within 2.8 of the real line.
@@ -121,7 +120,9 @@ class Link(NamedTuple):
         return first - jnp.exp(second), jnp.maximum(jnp.exp(second) - first**2, 0.0)
 
 
-def _probit_from_log_odds(log_odds: Numbers) -> tuple[Numbers, Numbers]:
+def _probit_from_log_odds[Numbers: (float, np.ndarray, Array)](
+    log_odds: Numbers,
+) -> tuple[Numbers, Numbers]:
     # Within 3% of the true quantile for probabilities down to 1e-9.
     root = (2.55 + 0.4 * abs(log_odds)) ** 0.5
     return log_odds / root, 1 / root

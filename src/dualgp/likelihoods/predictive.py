@@ -1,7 +1,7 @@
 """The distribution of new observations, with the latent function integrated out."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias, final
+from typing import TYPE_CHECKING, final
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ else:  # That module imports this one.
     AbstractLikelihood = Module
 
 #: One row's value: a scalar, or a vector with an entry for each column or latent function.
-Row: TypeAlias = Float[Array, "..."]
+type Row = Float[Array, "..."]
 
 _BLOCK = 256  # Rows integrated at once: their nodes stay in cache.
 _LONG = 2**14  # Rows that the host sends at once.

@@ -7,7 +7,7 @@ is accurate wherever its nodes lie, and so are its derivatives with the nodes he
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,10 @@ from jaxtyping import Array, Float
 from numpy.polynomial import hermite_e, legendre
 from scipy.special import ndtri
 
-Scalar: TypeAlias = Float[Array, ""]
-Number: TypeAlias = Scalar | float
-Function: TypeAlias = Callable[[Array], Array]
-Rule: TypeAlias = tuple[Float[Array, " Q"], Float[Array, " Q"]]
+type Scalar = Float[Array, ""]
+type Number = Scalar | float
+type Function = Callable[[Array], Array]
+type Rule = tuple[Float[Array, " Q"], Float[Array, " Q"]]
 
 _REACH = 7.0  # Standard deviations. The Gaussian has 3e-12 of its mass beyond.
 _DEPTH = 36.0  # Nats below its peak at which a density is lost in rounding.

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -30,7 +29,7 @@ from dualgp._sparse.terms import AbstractRowTerm, Collapsed, Tap, Variational
 from dualgp.variational_families.base import AbstractVariationalFamily
 
 #: A loss to minimise, `(q, data) -> scalar`. It is called on the unwrapped model.
-Objective: TypeAlias = Callable[..., Array]
+type Objective = Callable[..., Array]
 
 _ZEROS = np.zeros(()), np.zeros(())
 _slopes: dict[object, Program] = {}  # By a loss's code: slower to differentiate than to trace.
@@ -47,12 +46,12 @@ class Loss(eqx.Module):
     """
 
     term: AbstractRowTerm | None
-    weights: tuple | Partial
+    weights: tuple | Callable
     rest: Program | np.float64
     ignores_sites: bool = eqx.field(static=True, default=False)
 
     def weights_on(self, data: Dataset) -> tuple:
-        if not isinstance(self.weights, Partial):
+        if isinstance(self.weights, tuple):
             return self.weights
         with jax.ensure_compile_time_eval():  # So that constants are known under a user's jit too.
             by_rows, by_kl = self.weights(data)

@@ -1,7 +1,7 @@
 """The one interface of every fitted model."""
 
 import abc
-from typing import ClassVar, TypeVar, final
+from typing import ClassVar, Self, final
 
 import equinox as eqx
 import jax
@@ -29,8 +29,6 @@ from dualgp.parameters import freeze_inside
 from dualgp.prediction.conditioned import ConditionedPosterior
 from dualgp.prediction.joint import LatentGaussian
 from dualgp.prediction.samples import DEFAULT_NUM_FEATURES, FunctionSamples
-
-Own = TypeVar("Own", bound="AbstractFittedModel")
 
 
 class AbstractFittedModel(Module):
@@ -134,7 +132,7 @@ class AbstractFittedModel(Module):
         self._open_model().check_observations(data)
 
     @final
-    def for_data(self: Own, data: Dataset) -> Own:
+    def for_data(self, data: Dataset) -> Self:
         """This model, ready to learn from `data`, whose `input_names` it takes if it has none.
 
         A part that was frozen whole comes back with its parameters frozen one by one.

@@ -168,7 +168,7 @@ def ep_logit(
                 after = model.prior * _factor(model.design, sites)
                 change = _relative_change(before, after)
                 diverged = _is_implausible(model, after.normalise(), peak)
-        except (np.linalg.LinAlgError, ArithmeticError):
+        except np.linalg.LinAlgError, ArithmeticError:
             diverged = True
         if diverged:
             # Begin again near the answer, and with more damping if that has failed before.

@@ -1,7 +1,7 @@
 """Binomial logistic regression, checked to have a proper posterior."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,8 +12,8 @@ from scipy.special import expit
 from dualgp.reference.gaussian import Factor
 
 #: An array, a number, a (nested) list, or a numeric data frame or series.
-ArrayLike: TypeAlias = npt.ArrayLike | list | tuple | float | int
-Values: TypeAlias = np.ndarray | float
+type ArrayLike = npt.ArrayLike | list | tuple | float | int
+type Values = np.ndarray | float
 
 
 def log_likelihood(successes: Values, trials: Values, predictor: Values) -> Any:

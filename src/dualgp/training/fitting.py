@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
 import equinox as eqx
 import jax
@@ -48,13 +48,12 @@ from dualgp.training.steps.gradient import GradientStep
 from dualgp.training.steps.lbfgs import LBFGSStep
 from dualgp.training.steps.natural import NaturalGradientStep, Rate
 from dualgp.training.steps.optimisers import Optax
-from dualgp.variational_families.base import Family
+from dualgp.variational_families.base import AbstractVariationalFamily
 
 _RATES_AT_A_TIME = 4096
-Built = TypeVar("Built", NaturalGradientStep, GradientStep)
 
 
-def fit_natgrads(
+def fit_natgrads[Family: AbstractVariationalFamily](
     *,
     model: Family,
     train_data: Dataset | Iterable,
@@ -135,7 +134,7 @@ def fit_natgrads(
     return train(step, source, count, monitor)
 
 
-def fit(
+def fit[Family: AbstractVariationalFamily](
     *,
     model: Family,
     train_data: Dataset | Iterable,
@@ -198,7 +197,7 @@ def fit(
     return train(step, source, count, monitor)
 
 
-def fit_lbfgs(
+def fit_lbfgs[Family: AbstractVariationalFamily](
     *,
     model: Family,
     train_data: Dataset,
@@ -257,7 +256,7 @@ def fit_lbfgs(
     )
 
 
-def fit_ep(
+def fit_ep[Family: AbstractVariationalFamily](
     *,
     model: Family,
     train_data: Dataset,
@@ -320,9 +319,9 @@ def fit_ep(
     return _profile("fit_ep", coordinates, train_data, loss, solver, tolerance, num_iters, monitor)
 
 
-def _stepping(
+def _stepping[Built: (NaturalGradientStep, GradientStep)](
     kind: Callable[..., Built],
-    model: Family,
+    model: AbstractVariationalFamily,
     data: Dataset | Iterable,
     source: AbstractSource,
     monitor: Monitor,
@@ -339,7 +338,7 @@ def _stepping(
 
 
 def _coordinates(
-    caller: str, model: Family, data: Dataset, monitor: Monitor, keep_given: bool
+    caller: str, model: AbstractVariationalFamily, data: Dataset, monitor: Monitor, keep_given: bool
 ) -> Coordinates:
     require_full_data(caller, data)
     require_unfrozen(model)
@@ -361,7 +360,7 @@ def _profile(
     tolerance: ArrayLike,
     num_iters: Integer | None,
     monitor: Monitor,
-) -> tuple[Family, Array]:
+) -> tuple[PyTree, Array]:
     source = full_batch(data, monitor.devices)
     step = LBFGSStep(
         loss, None, coordinates, solver, as_tolerance(tolerance), source.batches.data.n

@@ -163,7 +163,7 @@ def _train_on_host(
             if num_iters is None:  # With no end in sight, a schedule cannot be checked ahead.
                 require_rates(info.rate, "Every rate in the natgrad_lr schedule")
             stretch = run.state, window
-            if not np.isfinite(info.loss[-1]):
+            if not np.isfinite(float(info.loss[-1])):
                 raise _diverged(step, run, info.loss, stretch if count > 1 else previous, devices)
             if not _is_finite(np, step.learned(state)):
                 raise _diverged(step, run, np.append(info.loss, np.nan), stretch, devices)

@@ -7,7 +7,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -48,7 +47,7 @@ class Progress:
         return self._build_model()
 
 
-Callback: TypeAlias = Callable[[Progress], object]
+type Callback = Callable[[Progress], object]
 
 
 @dataclasses.dataclass

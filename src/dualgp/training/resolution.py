@@ -78,7 +78,8 @@ def _evidence(q: AbstractVariationalFamily, data: Dataset) -> str | None:
     Z, *parts = _evaluated(q, rows)
     kept = np.tile(np.arange(_PAIRS) < len(own), 2)
     mean, unexplained, alpha, beta = (part[:, kept] for part in parts)
-    weights = np.ones(1) if rows.weights is None else rows.weights[kept] / rows.weights[kept].mean()
+    weights = np.ones(1) if rows.weights is None else np.asarray(rows.weights)[kept]
+    weights = weights / weights.mean()
     cells = _nearest(X[np.concatenate([own, near])], (Z - centre) / spread, is_apart=False)
     # Two rows that are each other's nearest are one piece of evidence.
     pairs = np.unique(np.sort([own, near], axis=0), axis=1, return_index=True)[1]

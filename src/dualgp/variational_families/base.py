@@ -1,7 +1,7 @@
 """What every family shares. Each only says how its numbers map to and from the whitened form."""
 
 import abc
-from typing import ClassVar, TypeAlias, TypeVar, final
+from typing import ClassVar, Self, final
 
 import equinox as eqx
 import jax
@@ -32,10 +32,9 @@ from dualgp.parameters import Learnable, Real, freeze_inside, is_wrapper, learna
 from dualgp.prediction.conditioned import ConditionedPosterior
 from dualgp.prediction.fitted import AbstractFittedModel, conditioned
 
-Own = TypeVar("Own", bound="AbstractVariationalFamily")
-Stored: TypeAlias = tuple[Float[Array, "L M"], Float[Array, "L M M"]]
+type Stored = tuple[Float[Array, "L M"], Float[Array, "L M M"]]
 #: A value, or a paramax wrapper that gives one.
-Value: TypeAlias = ArrayLike | AbstractUnwrappable
+type Value = ArrayLike | AbstractUnwrappable
 
 _MOST_ENTRIES = 2**28  # In one of the (L, M, M) arrays, of which training holds a dozen or more.
 _MOST_INDUCING_VALUES = 2**18
@@ -144,7 +143,7 @@ class AbstractVariationalFamily(AbstractFittedModel):
         return SparseModel(*paramax.unwrap((self.model, self.inducing_inputs)))
 
     @final
-    def split(self: Own) -> tuple[Own, Own]:
+    def split(self) -> tuple[Self, Self]:
         """A copy with only `q(u)`, and one with only the rest."""
         mask = jax.tree.map(lambda _: False, self)
         return eqx.partition(self, eqx.tree_at(lambda q: q.stored_nodes(), mask, [True, True]))
@@ -171,7 +170,7 @@ class AbstractVariationalFamily(AbstractFittedModel):
         return vector.T, matrix.reshape(-1, *matrix.shape[-2:])
 
     @final
-    def with_sites(self: Own, basis: Basis, sites: Sites) -> Own:
+    def with_sites(self, basis: Basis, sites: Sites) -> Self:
         """This family holding the `q(u)` of some sites.
 
         Args:
@@ -181,7 +180,7 @@ class AbstractVariationalFamily(AbstractFittedModel):
         return self.with_stored(*self.store(basis, sites))
 
     @final
-    def with_stored(self: Own, vector: AnyArray, matrix: AnyArray) -> Own:
+    def with_stored(self, vector: AnyArray, matrix: AnyArray) -> Self:
         """The inverse of `stored`, which leaves the wrappers as they were.
 
         Args:
@@ -230,9 +229,6 @@ class AbstractVariationalFamily(AbstractFittedModel):
     def _zeros(self) -> tuple[np.ndarray, np.ndarray]:
         size, count = self.num_inducing, self.likelihood.num_latents
         return np.zeros((count, size)), np.zeros((count, size, size))
-
-
-Family = TypeVar("Family", bound=AbstractVariationalFamily)
 
 
 @compiled

@@ -25,13 +25,15 @@ from dualgp.mean_functions import Constant, Linear
 from dualgp.parameters import PositiveReal, Real, as_given, inverse_softplus, is_free, rewrap
 from dualgp.training.steps.coordinates import Coordinates
 from dualgp.training.steps.units import stride
-from dualgp.variational_families.base import Family
+from dualgp.variational_families.base import AbstractVariationalFamily
 
 _MISMATCH, _FURTHEST, _ROWS = 5.0, 3.0, 256
 _LEVELS: dict[type, str] = {Constant: "constant", Linear: "bias"}
 
 
-def start_in_0_1(q: Family, data: Dataset, rescales: bool) -> Family:
+def start_in_0_1[Family: AbstractVariationalFamily](
+    q: Family, data: Dataset, rescales: bool
+) -> Family:
     """It had no unset parameters, and a fixed jitter."""
     q = as_given(rewrap(q))
     q = q._replace(model=q._open_model()._replace(prior=q.prior._replace(follows_noise=None)))
@@ -76,7 +78,9 @@ def as_in_0_1(step: PyTree) -> PyTree:
             slopes = slopes.reshape(shape[:1] + (1,) * len(shape[1:]))
             return sized(mean, unit)._replace(weights=sized(mean.weights, slopes))
 
-        means = tuple(map(of_mean, prior.mean_functions, sparse.prior.mean_functions, scales))
+        means = tuple(
+            map(of_mean, prior.mean_functions, sparse.prior.mean_functions, scales, strict=False)
+        )
         prior = prior._replace(
             kernel=sized(prior.kernel, 1.0),
             mean_function=means if isinstance(prior.mean_function, tuple) else means[0],

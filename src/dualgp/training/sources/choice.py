@@ -1,5 +1,6 @@
 """Which source of batches suits the data, the batch size and the devices."""
 
+import numbers
 from collections.abc import Iterable
 
 from dualgp._data.dataset import Dataset
@@ -18,14 +19,14 @@ from dualgp.training.sources.batches import AbstractSource, Gathered, Resident, 
 from dualgp.training.sources.devices import Devices, MeshDevices
 from dualgp.training.sources.shuffling import seed_of
 from dualgp.training.sources.streams import Stream
-from dualgp.variational_families.base import Family
+from dualgp.variational_families.base import AbstractVariationalFamily
 
 DEFAULT_ITERATIONS = 1000
 _LARGEST_FULL_BATCH, _DEFAULT_BATCH = 100_000, 1024
 
 
 def source_for(
-    model: Family,
+    model: AbstractVariationalFamily,
     data: Dataset | Iterable,
     n_total: ArrayLike | None,
     batch_size: Integer | None,
@@ -35,7 +36,7 @@ def source_for(
 ) -> tuple[AbstractSource, int | None]:
     """Where the batches come from, and how many to take. `None` is as many as there are."""
     require_family(model)
-    seed, wants_all = seed_of(key), isinstance(batch_size, Integer) and batch_size == -1
+    seed, wants_all = seed_of(key), isinstance(batch_size, numbers.Integral) and batch_size == -1
     size = None if batch_size is None or wants_all else require_count("batch_size", batch_size)
     num_iters = None if limit is None else require_count("num_iters", limit, minimum=0)
     if isinstance(data, Iterable):

@@ -1,7 +1,7 @@
 """What every step is: `step(state, batch) -> (state, info)`, where a state is only arrays."""
 
 import abc
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import ClassVar, cast
 
 import equinox as eqx
 import jax
@@ -26,9 +26,6 @@ class AbstractState(eqx.Module):
     iteration: Array
 
 
-State = TypeVar("State", bound=AbstractState)
-
-
 class Reader:
     """Reads an objective again for each new shape of batch, since it may use `data.n`."""
 
@@ -46,7 +43,7 @@ def _shape_of(batch: Dataset) -> tuple:
     return batch.is_batch, *(None if array is None else array.shape for array in arrays)
 
 
-class AbstractStep(Module, Generic[State]):
+class AbstractStep[State: AbstractState](Module):
     """A training step, for your own loop. It is pure, and its state holds only arrays."""
 
     loss: Loss

@@ -38,7 +38,7 @@ class Coordinates(Module):
         """With no `sample` of the data to take units from, the arrays move as they are stored."""
         self.start, self.moves_q = start, moves_q
         self.units = None if sample is None else Units.of(start, trainable(start, moves_q), sample)
-        is_plain = all(map(is_free, start.stored_nodes(), (Real, LowerTriangular)))
+        is_plain = all(map(is_free, start.stored_nodes(), (Real, LowerTriangular), strict=True))
         self.whitens = bool(sample) and moves_q and is_plain and type(start) is VariationalGaussian
 
     def initial(self) -> PyTree:

@@ -1,7 +1,7 @@
 """A natural step on the sites, and an optimiser's on the hyperparameters."""
 
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -32,7 +32,7 @@ from dualgp.training.steps.optimisers import Optax, Optimiser
 from dualgp.variational_families.base import AbstractVariationalFamily
 
 #: A number from 0 to 1, or a schedule from the iteration to one.
-Rate: TypeAlias = ArrayLike | Callable[..., ArrayLike]
+type Rate = ArrayLike | Callable[..., ArrayLike]
 
 
 class NaturalGradientState(AbstractState):

@@ -1,7 +1,6 @@
 """An Optax optimiser, bound to the coordinates of a model."""
 
 import functools
-from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -18,7 +17,7 @@ from dualgp._numerics.programs import Program
 from dualgp.training.steps.coordinates import Coordinates, trainable
 from dualgp.variational_families.base import AbstractVariationalFamily
 
-Optax: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+type Optax = optax.GradientTransformation | optax.MultiSteps
 
 
 class _UnitFree(eqx.Module):
