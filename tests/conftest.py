@@ -1,11 +1,16 @@
 import contextlib
 import gc
+from importlib.util import cache_from_source
 
 import jax
 import jaxtyping
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+# The hook of jaxtyping 0.3.11 uses two signatures in importlib that Python 3.15 has changed.
+_hook, _to_code = jaxtyping._import_hook, jaxtyping._import_hook._JaxtypingLoader.source_to_code
+_hook.cache_from_source = lambda path, _, **options: cache_from_source(path, **options)
+_hook._JaxtypingLoader.source_to_code = lambda self, data, path, *_: _to_code(self, data, path)
 jaxtyping.install_import_hook("dualgp", "beartype.beartype")
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Self
 
 import equinox as eqx
 import jax
@@ -47,7 +46,7 @@ class Module(eqx.Module):
                         f"training would not use the override. See help({base.__name__})."
                     )
 
-    def _replace(self, **changes: object) -> Self:
+    def _replace[Own: "Module"](self: Own, **changes: object) -> Own:
         """A copy with other fields, which are taken on trust."""
         if unknown := changes.keys() - {field.name for field in dataclasses.fields(self)}:
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
@@ -55,7 +54,7 @@ class Module(eqx.Module):
         vars(copy).update(vars(self), **changes)
         return copy
 
-    def __copy__(self) -> Self:
+    def __copy__[Own: "Module"](self: Own) -> Own:
         return self._replace()
 
     def __reduce__(self) -> tuple:

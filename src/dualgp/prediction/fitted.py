@@ -1,7 +1,7 @@
 """The one interface of every fitted model."""
 
 import abc
-from typing import ClassVar, Self, final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
@@ -132,7 +132,7 @@ class AbstractFittedModel(Module):
         self._open_model().check_observations(data)
 
     @final
-    def for_data(self, data: Dataset) -> Self:
+    def for_data[Own: "AbstractFittedModel"](self: Own, data: Dataset) -> Own:
         """This model, ready to learn from `data`, whose `input_names` it takes if it has none.
 
         A part that was frozen whole comes back with its parameters frozen one by one.

@@ -1,7 +1,7 @@
 """What every family shares. Each only says how its numbers map to and from the whitened form."""
 
 import abc
-from typing import ClassVar, Self, final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
@@ -143,7 +143,7 @@ class AbstractVariationalFamily(AbstractFittedModel):
         return SparseModel(*paramax.unwrap((self.model, self.inducing_inputs)))
 
     @final
-    def split(self) -> tuple[Self, Self]:
+    def split[Own: "AbstractVariationalFamily"](self: Own) -> tuple[Own, Own]:
         """A copy with only `q(u)`, and one with only the rest."""
         mask = jax.tree.map(lambda _: False, self)
         return eqx.partition(self, eqx.tree_at(lambda q: q.stored_nodes(), mask, [True, True]))
@@ -170,7 +170,7 @@ class AbstractVariationalFamily(AbstractFittedModel):
         return vector.T, matrix.reshape(-1, *matrix.shape[-2:])
 
     @final
-    def with_sites(self, basis: Basis, sites: Sites) -> Self:
+    def with_sites[Own: "AbstractVariationalFamily"](self: Own, basis: Basis, sites: Sites) -> Own:
         """This family holding the `q(u)` of some sites.
 
         Args:
@@ -180,7 +180,9 @@ class AbstractVariationalFamily(AbstractFittedModel):
         return self.with_stored(*self.store(basis, sites))
 
     @final
-    def with_stored(self, vector: AnyArray, matrix: AnyArray) -> Self:
+    def with_stored[Own: "AbstractVariationalFamily"](
+        self: Own, vector: AnyArray, matrix: AnyArray
+    ) -> Own:
         """The inverse of `stored`, which leaves the wrappers as they were.
 
         Args:
