@@ -5,6 +5,7 @@ missing values their cost does not grow with the data. They return NumPy arrays.
 """
 
 import collections
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -101,8 +102,11 @@ def greedy_variance(
         return rows[_greedy_pivots(rows, count, kernel, rng)]
 
 
-def centres_in(points: Matrix, X: Matrix, count: int) -> Matrix:
-    """The means of `count` clusters of the rows of `X`, which are found among their `points`."""
+def centres_in(points: Matrix, X: Matrix, count: int, levels: Sequence[int] = ()) -> Matrix:
+    """The means of `count` clusters of the rows of `X`, which are found among their `points`.
+
+    The mean of some levels is no level, so those columns are taken from the most central row.
+    """
     if count == 0 or len(X) <= count:
         return X[:count]
     # X rides along, too small to matter unless `points` cannot tell the rows apart.
@@ -110,7 +114,11 @@ def centres_in(points: Matrix, X: Matrix, count: int) -> Matrix:
     joined, weights = np.hstack([(X - X[0]) / unit, points - points[0]]), np.ones(len(X))
     with one_blas_thread():
         seeds = _seeds(joined, weights, count, _generator(None))
-        return X[0] + unit * _lloyd(joined, weights, joined[seeds])[:, : X.shape[1]]
+        means = _lloyd(joined, weights, joined[seeds])
+        central = np.argmax(means @ joined.T - np.sum(joined**2, axis=1) / 2, axis=1)
+    centres = X[0] + unit * means[:, : X.shape[1]]
+    centres[:, list(levels)] = X[np.ix_(central, list(levels))]
+    return centres
 
 
 def _greedy_pivots(

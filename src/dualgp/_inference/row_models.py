@@ -1,13 +1,14 @@
 """Condition the exact and the neighbour model on their rows, at given hyperparameters."""
 
 import warnings
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from dualgp._data.dataset import Dataset
 from dualgp._data.row_sums import Rows
@@ -19,6 +20,7 @@ from dualgp._numerics.arrays import is_traced
 from dualgp._numerics.jit import compiled
 from dualgp._sparse.basis import SparseModel
 from dualgp.gps import JointModel
+from dualgp.prediction.fitted import conditioned
 from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
 
 _SAMPLED_ROWS, _OUTLIERS, _MOST_AUDITS = 2048, 256, 3
@@ -44,6 +46,27 @@ def _condition_exactly(model: JointModel, data: Dataset, settled: Settled | None
     settled, remaining = settle_dense(model, rows, jnp.asarray(_EXACT * data.n), jnp.asarray(300))
     rows = rows.with_state(settled)
     return observe(model.likelihood, rows), dense.evidence(model, rows), remaining
+
+
+class Innovations(NamedTuple):
+    """Each row of a model with one Gaussian output, as predicted from those before it in `order`.
+
+    Attributes:
+        errors: Their sizes, in predictive standard deviations.
+        inflation: The predictive variance over that of the row's own noise.
+    """
+
+    order: Int[np.ndarray, " N"]
+    errors: Float[np.ndarray, " N"]
+    inflation: Float[np.ndarray, " N"]
+
+    @staticmethod
+    def of_exact(q: ExactPosterior, num_rows: int) -> "Innovations":
+        """Of its first `num_rows`, in their own order: a Cholesky factor takes them one by one."""
+        given = conditioned(q)
+        errors, upper = (np.asarray(a)[0] for a in (given.posterior.mean, given.basis.factor.upper))
+        rows = np.arange(num_rows)
+        return Innovations(rows, np.abs(errors[rows]), upper[rows, rows] ** 2)
 
 
 class Neighbourhoods:
@@ -84,6 +107,11 @@ class Neighbourhoods:
         arrays = jax.device_put(self.X), seen.target, seen.root, last.Z, sites.vector, sites.matrix
         return NeighbourPosterior(model, *arrays, self.num_neighbours).for_data(self.data)
 
+    def innovations(self) -> Innovations:
+        """Those of the last `posterior`."""
+        squares, inflation = map(np.asarray, self._last[2][3])
+        return Innovations(self.order, np.sqrt(squares), inflation)
+
     def audit(self, model: JointModel, last: Round) -> tuple[np.ndarray, int] | None:
         """For `first_round`, if the sample has missed some rows that decide the loss.
 
@@ -95,7 +123,7 @@ class Neighbourhoods:
             or int(last.audits) >= _MOST_AUDITS
         ):
             return None
-        errors = np.asarray(self._on_all_rows(model, last)[3])
+        errors = np.asarray(self._on_all_rows(model, last)[3][0])
         sampled = (
             np.asarray(last.weight) @ errors[np.argsort(self.order)[np.asarray(last.index)[:, -1]]]
         )

@@ -100,7 +100,7 @@ def tie(
 ) -> tuple[tuple[Array, Sites], PyTree]:
     """The blocks' log density at `v = 0`, and their sites on `v`.
 
-    For each block it can also give its whitener, or its squared error at `v = errors_at`.
+    For each block it can also give its whitener, or its squared error at `v = errors_at` and its `d`.
     """
 
     def visit(weight: Array, index: Array) -> tuple:
@@ -115,7 +115,7 @@ def tie(
         if errors_at is None:
             return (value, sites), None
         errors = rows.r - jnp.sum(rows.w * errors_at[:, None], axis=-1)
-        return (value, sites), jnp.sum(errors**2 / rows.d, axis=0)
+        return (value, sites), (jnp.sum(errors**2 / rows.d, axis=0), rows.d[0])
 
     return _over_blocks(visit, basis, index, weight)
 

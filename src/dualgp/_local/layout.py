@@ -45,11 +45,12 @@ class Layout:
 
     def __init__(self, prior: Prior, X: np.ndarray, order: np.ndarray):
         self.X, self.order = X, order
+        self.levels = sorted({i for k in prior.kernels for i in k._levels(X.shape[1])})
         self.space = Space(np.asarray(coordinates(prior, reference_rows(X), X))[order])
 
     def inducing_inputs(self, count: int) -> Float[np.ndarray, "M D"]:
         sample = slice(max(_CLUSTERED_ROWS, 4 * count))
-        return centres_in(self.space.points[sample], self.X[self.order[sample]], count)
+        return centres_in(self.space.points[sample], self.X[self.order[sample]], count, self.levels)
 
     def blocks(self, ranks: Int[np.ndarray, " S"], count: int) -> Int[np.ndarray, "S n"]:
         """For the rows at `ranks`: their nearest earlier rows, and then themselves."""

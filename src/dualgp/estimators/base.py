@@ -1,54 +1,71 @@
-"""What the two estimators share: checks, scaling, precision, training and pickling."""
+"""What the two estimators share: checks, encoding, precision, training and saving."""
 
 import abc
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, assert_all_finite, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dualgp._data.dataset import Dataset
-from dualgp._numerics.arrays import ArrayLike, Integer, as_float, require, require_count
-from dualgp.estimators import models, recipe
-from dualgp.estimators.table import Scaling, merge_rows
+from dualgp._numerics.arrays import ArrayLike, Integer, require_count
+from dualgp.estimators import methods, models, nested, placing
+from dualgp.estimators.encoding import Encoding, describe
+from dualgp.estimators.methods import Fit, Job
+from dualgp.estimators.reading import Table, Values, read
+from dualgp.estimators.rows import Rows, are_counts, as_weights
+from dualgp.estimators.table import Scaling
+from dualgp.gps import JointModel
+from dualgp.io.estimators import AbstractSaved
 from dualgp.kernels import AbstractKernel
-from dualgp.likelihoods import AbstractLikelihood, Predictive
+from dualgp.likelihoods import AbstractLikelihood
+from dualgp.prediction.fitted import AbstractFittedModel
+from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
 from dualgp.training import Progress, TrainingInterrupted
 from dualgp.training.monitor import asks_to_stop
 from dualgp.variational_families import AbstractVariationalFamily
 
 #: scikit-learn's checks swap the process's warning filters, and two at once leave one's behind.
 CHECKING = threading.RLock()
+_NESTED = "kernel", "likelihood"
 
 
 def scoped[Method: Callable](method: Method) -> Method:
     """Run in float64, where a distant row's kernel value may quietly underflow to zero."""
-    return jax.enable_x64(True)(np.errstate(under="ignore")(method))
+    in_float64 = jax.enable_x64(True)(np.errstate(under="ignore")(method))
+    return jax.numpy_rank_promotion("allow")(in_float64)
 
 
-class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
-    """A sparse GP on standardised columns. `GPRegressor` documents the arguments."""
+class AbstractGP(BaseEstimator, AbstractSaved):
+    """A GP on a raw table. `GPRegressor` documents the arguments."""
 
-    model_: AbstractVariationalFamily
+    model_: AbstractFittedModel
+    draws_: tuple[ExactPosterior, ...]
+    encoding_: Encoding
     x_scaling_: Scaling
+    _held: Rows | None  # What a model that holds its rows was conditioned on.
 
     def __init__(
         self,
-        num_inducing: Integer = 128,
+        num_inducing: Integer | None = None,
         *,
+        method: str = "auto",
         kernel: str | AbstractKernel | None = None,
         likelihood: str | AbstractLikelihood | None = None,
+        periods: Mapping | None = None,
         num_iters: Integer | None = None,
         random_state: Integer | np.random.RandomState | None = None,
         callback: Callable[["AbstractGP"], object] | None = None,
     ):
         self.num_inducing = num_inducing
+        self.method = method
         self.kernel = kernel
         self.likelihood = likelihood
+        self.periods = periods
         self.num_iters = num_iters
         self.random_state = random_state
         self.callback = callback
@@ -58,95 +75,210 @@ class AbstractGP(BaseEstimator, metaclass=abc.ABCMeta):
         """The default's name, and what builds the likelihood of each name."""
 
     @abc.abstractmethod
-    def _targets(
-        self, likelihood: AbstractLikelihood, y: np.ndarray, weights: np.ndarray
-    ) -> np.ndarray:
-        """`y` as the likelihood will see it."""
+    def _measure(self, likelihood: AbstractLikelihood, rows: Rows) -> None:
+        """Learn from the first `rows` how their targets and weights are to be scaled."""
+
+    @abc.abstractmethod
+    def _scaled(self, rows: Rows) -> Rows:
+        """`rows` with their targets and weights as the likelihood will see them."""
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train from scratch.
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+    def get_params(self, deep: bool = True) -> dict[str, object]:
+        """The arguments, by name.
 
         Args:
-            X: `(N, D)`, numeric and complete, in any units.
-            y: `(N,)` targets or labels.
-            sample_weight: The number of observations that each row counts as.
+            deep: Also those of a kernel or a likelihood, such as `kernel__lengthscale`.
         """
-        # A fit that fails must not leave an old model beside a new table's columns or classes.
-        self.__dict__.pop("model_", None)
-        return self.partial_fit(X, y, sample_weight=sample_weight)
+        params = super().get_params(deep)
+        for name in _NESTED if deep else ():
+            params |= {f"{name}__{k}": v for k, v in nested.nested_values(params[name]).items()}
+        return params
 
-    def _given(self, argument: str, default: str, options: Mapping) -> Any:
+    def set_params[Own: "AbstractGP"](self: Own, **params: object) -> Own:
+        """Change arguments. A kernel or a likelihood that is changed is copied first.
+
+        Args:
+            **params: New values, by the names that `get_params` gives.
+        """
+        paths = {key: key.partition("__") for key in params}
+        inner = {key: path for key, path in paths.items() if path[0] in _NESTED and path[2]}
+        super().set_params(**{key: value for key, value in params.items() if key not in inner})
+        for key, (name, _, rest) in inner.items():
+            setattr(
+                self, name, nested.with_nested_value(name, getattr(self, name), rest, params[key])
+            )
+        return self
+
+    @property
+    @scoped
+    def lengthscales_(self) -> dict[str, dict[str, float]]:
+        """For each part of the kernel, by input. A number's is in its units, and a time's in days.
+
+        An input matters little if they are all long beside its spread.
+        """
+        check_is_fitted(self)
+        return models.lengthscales(self.model_.prior, self.encoding_, self.x_scaling_)
+
+    def _forget(self) -> None:
+        """A fit that fails must not leave an old model beside a new table's columns or classes."""
+        vars(self).pop("model_", None)
+
+    def _given(self, argument: str, default: str | None, options: Mapping) -> Any:
         """The `kernel` or `likelihood` that was passed, or the option that it names."""
         kind = AbstractKernel if argument == "kernel" else AbstractLikelihood
         given = default if getattr(self, argument) is None else getattr(self, argument)
-        if not isinstance(given, kind) and not (isinstance(given, str) and given in options):
+        if not isinstance(given, kind | None) and not (isinstance(given, str) and given in options):
             raise ValueError(
                 f"{argument} must be one of {', '.join(map(repr, options))}, or an instance of "
                 f"{kind.__name__}, but got {given!r}."
             )
         return options[given] if isinstance(given, str) else given
 
-    def _checked(self, *columns: object, **options: bool) -> Any:
-        """`X`, or `X` and `y`, as arrays. Until there is a model, they also set the columns."""
+    def _read(self, X: Table, y: object = "no_validation") -> list[Values]:
+        """Until there is a model, this also sets the columns' names."""
         with CHECKING:
+            table = read(X, self)
             is_first = not self.__sklearn_is_fitted__()
-            return validate_data(self, *columns, reset=is_first, dtype=np.float64, **options)
+            validate_data(self, X, y, reset=is_first, skip_check_array=True)
+        return table
+
+    def _read_with(self, X: Table, y: ArrayLike | None) -> tuple[list[Values], np.ndarray]:
+        with CHECKING:
+            table, targets = self._read(X, y), column_or_1d(y, warn=True)
+            assert_all_finite(targets, input_name="y")
+        if len(targets) != (count := len(table[0].entries)):
+            raise ValueError(f"X has {count} rows but y has {len(targets)}.")
+        return table, targets
+
+    def _inputs(self, X: Table) -> np.ndarray:
+        check_is_fitted(self)
+        return self.encoding_.scaled(self.encoding_.unscaled(self._read(X)), self.x_scaling_)
 
     @scoped
-    def _learn(self, X: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None) -> Self:
-        size, weights = require_count("num_inducing", self.num_inducing), _weights(sample_weight, X)
-        if self.__sklearn_is_fitted__():
-            scaling = self.x_scaling_.widened(X)
-            data = Dataset(scaling.apply(X), y, weights=weights)
-            self.model_, self.x_scaling_ = models.absorb(self.model_, data, size), scaling
+    def _learn[Own: "AbstractGP"](
+        self: Own,
+        table: list[Values],
+        y: np.ndarray,
+        sample_weight: ArrayLike | None,
+        *given: np.ndarray | None,
+        is_stream: bool,
+    ) -> Own:
+        """`given` are the offset and the known noise, if the estimator takes them."""
+        weights = as_weights(sample_weight, len(y))
+        counts = weights if are_counts(weights) else 1.0 * (weights > 0)
+        if is_later := self.__sklearn_is_fitted__():
+            encoding = self.encoding_.extended(table)
         else:
-            self._train(X, y, weights, size)
+            encoding = Encoding(describe(table, counts, self.periods))
+        rows = Rows(encoding.unscaled(table), y, weights, counts, *given)
+        if is_later:
+            self._absorb(encoding, rows)
+        else:
+            self._train(encoding, rows.merged(), is_stream)
         return self
 
-    def _train(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray, num_inducing: int) -> None:
-        num_iters = None if self.num_iters is None else require_count("num_iters", self.num_iters)
-        kernel = self._given("kernel", "rbf", models.KERNELS)
+    def _train(self, encoding: Encoding, rows: Rows, is_stream: bool) -> None:
+        if not (isinstance(self.method, str) and self.method in methods.METHODS):
+            raise ValueError(f"method must be one of {methods.METHODS}, but got {self.method!r}.")
+        if self.method == "exact" and self.num_inducing is not None:
+            raise ValueError("method='exact' has no inducing inputs, so leave num_inducing out.")
+        size, num_iters = (self._count(name) for name in ("num_inducing", "num_iters"))
+        kernel = self._given("kernel", None, models.KERNELS)
         likelihood = self._given("likelihood", *self._likelihoods())
         likelihood = likelihood if isinstance(likelihood, AbstractLikelihood) else likelihood()
-        likelihood.check_targets(y)
+        likelihood.check_targets(rows.y)
 
-        X, y, weights = merge_rows(X, y, weights)
-        self.x_scaling_ = Scaling.of_bulk(X, weights, limit=5.0)
-        X, y = self.x_scaling_.apply(X), self._targets(likelihood, y, weights)
+        self._measure(likelihood, rows)
+        self.encoding_ = encoding
+        self.x_scaling_ = Scaling.of_inputs(rows.X[:, : len(encoding.numbers)], rows.counts)
+        data = self._dataset(rows, likelihood, encoding, self.x_scaling_)
         seed = int(check_random_state(self.random_state).randint(2**31))
-        data = Dataset(X, y, weights=weights)
-        start = models.initial_model(kernel, likelihood, data, num_inducing, seed)
+        job = Job(data, encoding, kernel, likelihood, size, num_iters, seed, self._report)
+        # A stream has no end, so its model must not grow with it.
+        is_bounded = is_stream and self.method == "auto" and rows.noise_stddev is None
+        self._held = rows
         try:
-            model, history = recipe.train(start, data, num_iters, seed, self._report)
+            self._adopt(getattr(job, "inducing" if is_bounded else self.method)(), rows)
         except TrainingInterrupted as interrupted:
             assert interrupted.model is not None
-            self.model_ = interrupted.model  # type: ignore[assignment]
+            self._adopt(_so_far(interrupted.model, np.asarray(interrupted.history)), rows)
             raise
-        self.model_, self.history_, self.n_iter_ = recipe.settle(model, data), history, len(history)
+
+    def _absorb(self, encoding: Encoding, rows: Rows) -> None:
+        likelihood = self.model_.likelihood
+        likelihood.check_targets(rows.y)
+        scaling = self.x_scaling_.widened(rows.X[rows.weights > 0, : len(encoding.numbers)])
+        fit = Fit(
+            self.method_, self.model_, self.history_, self.error_bars_, self.draws_, self.scores_
+        )
+        if isinstance(self.model_, AbstractVariationalFamily):
+            data = self._dataset(rows, likelihood, encoding, scaling)
+            fit.model = placing.absorb(
+                self.model_, data, self._count("num_inducing") or methods.ALONE
+            )
+        else:
+            assert self._held is not None
+            rows = self._held.joined(rows).merged()
+            data = self._dataset(rows, likelihood, encoding, scaling)
+            fit = methods.conditioned_on(fit, data, self.method == "auto")
+        self.encoding_, self.x_scaling_ = encoding, scaling
+        self._adopt(fit, rows)
+
+    def _dataset(
+        self, rows: Rows, likelihood: AbstractLikelihood, encoding: Encoding, scaling: Scaling
+    ) -> Dataset:
+        rows = self._scaled(rows)
+        return Dataset(
+            encoding.scaled(rows.X, scaling),
+            rows.y,
+            weights=rows.weights,
+            offset=for_latents(rows.offset, likelihood),
+            noise_stddev=rows.noise_stddev,
+        )
+
+    def _count(self, name: str) -> int | None:
+        return None if (given := getattr(self, name)) is None else require_count(name, given)
+
+    def _adopt(self, fit: Fit, rows: Rows | None) -> None:
+        self.model_, self.method_, self.scores_ = fit.model, fit.method, fit.scores
+        self.error_bars_, self.draws_ = fit.error_bars, fit.draws
+        self.history_, self.n_iter_ = fit.history, len(fit.history)
+        self._held = None if fit.method == "inducing" else rows
 
     def _report(self, progress: Progress, history: np.ndarray) -> bool:
-        self.history_, self.n_iter_ = history, len(history)
         if self.callback is None:
             return False
-        self.model_ = progress.model  # type: ignore[assignment]
+        self._adopt(_so_far(progress.model, history), self._held)
         return asks_to_stop(self.callback(self))
 
-    def _predictive(self, X: ArrayLike) -> Predictive:
+    def _saved_state(self) -> dict[str, object]:
+        # Neither is data, and a fitted estimator needs neither.
+        seed = self.random_state if isinstance(self.random_state, int | np.integer) else None
+        periods = None if self.periods is None else dict(self.periods)
+        return vars(self) | {"callback": None, "random_state": seed, "periods": periods}
+
+    @scoped
+    def _summarised(self) -> tuple[str, dict[str, object], JointModel]:
         check_is_fitted(self)
-        return self.model_.predict_y(self.x_scaling_.apply(self._checked(X)))
+        facts: dict[str, object] = {"method": self.method_, "error bars": self.error_bars_.kind}
+        facts |= {f"left-out log density, {k}": np.float64(v) for k, v in self.scores_.items()}
+        for part, own in self.lengthscales_.items():
+            facts |= {f"{part} lengthscale, {k}": np.float64(v) for k, v in own.items()}
+        return type(self).__name__, facts, self.model_.model
 
 
-def _weights(sample_weight: ArrayLike | None, X: np.ndarray) -> np.ndarray:
-    weights = as_float("sample_weight", 1.0 if sample_weight is None else sample_weight)
-    if weights.shape not in ((), (len(X),)):
-        raise ValueError(
-            f"sample_weight must have one number for each of the {len(X)} rows, but has shape "
-            f"{weights.shape}."
-        )
-    require("sample_weight", weights, (weights >= 0) & (weights < np.inf), "finite and at least 0")
-    if not weights.any():
-        raise ValueError("sample_weight is zero for every row. At least one must be positive.")
-    return np.broadcast_to(weights, len(X))
+def for_latents(offset: np.ndarray | None, likelihood: AbstractLikelihood) -> np.ndarray | None:
+    """An offset moves the first latent function, which is the one that sets the mean."""
+    return offset if offset is None else offset[:, None] * np.eye(1, likelihood.num_latents)
+
+
+def _so_far(model: AbstractFittedModel, history: np.ndarray) -> Fit:
+    names: dict = {ExactPosterior: "exact", NeighbourPosterior: "neighbours"}
+    return Fit(names.get(type(model), "inducing"), model, history)

@@ -1,4 +1,4 @@
-"""The estimators' choice of training method, by size and likelihood."""
+"""How the estimators train inducing inputs alone, by size and likelihood."""
 
 from collections.abc import Callable
 from typing import cast
@@ -39,7 +39,7 @@ def train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Ca
 
 
 def _train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Callable) -> tuple:
-    likelihood, padded = q.likelihood, data.padded(_shared_size(data.n))
+    likelihood, padded = q.likelihood, data.padded(shared_size(data.n))
     bound = tight_elbo if likelihood.is_gaussian else elbo
     options: dict = {"train_data": padded, "objective": lambda q, d: -bound(q, d), "verbose": False}
     options["keep_given"] = True  # The start has been chosen.
@@ -98,11 +98,11 @@ def settle(q: Family, data: Dataset) -> Family:
     if data.n <= _MOST_AVERAGED:
         return q
     variational, hyper = partition_variational(q)
-    padded = data.padded(_shared_size(data.n))
+    padded = data.padded(shared_size(data.n))
     return eqx.combine(natural_gradient_step(variational, hyper, padded, None, 1.0)[0], hyper)
 
 
-def _shared_size(num_rows: int) -> int:
+def shared_size(num_rows: int) -> int:
     """A size with room for `num_rows` that the other folds of a table are likely to share."""
     step = max(256, bucket_size(num_rows) // 16)
     return min(bucket_size(num_rows), -(-num_rows // step) * step)

@@ -9,6 +9,7 @@ import functools
 import inspect
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from typing import Any
@@ -21,6 +22,7 @@ import paramax
 from dualgp._numerics.arrays import is_traced, require_x64
 from dualgp.gps import Prior
 from dualgp.io.archive import CHECKPOINT, FilePath, Refusal, blaming, read_archive, write_archive
+from dualgp.io.estimators import AbstractSaved
 from dualgp.parameters import AbstractParameter
 from dualgp.variational_families import AbstractVariationalFamily
 
@@ -39,7 +41,7 @@ _PUBLIC_NAMES = {
     "WhitenedVariationalGaussian",
     "dualgp.row_posteriors": "ExactPosterior NeighbourPosterior",
     "dualgp.kernels": "RBF Matern12 Matern32 Matern52 RationalQuadratic Periodic Linear Polynomial "
-    "Constant White Sum Product Deep",
+    "Constant White Sum Product Deep Categorical",
     "dualgp.likelihoods": "Gaussian HeteroscedasticGaussian Bernoulli Binomial Poisson "
     "NegativeBinomial StudentT Gamma Beta Ordinal Softmax",
     "dualgp.mean_functions": "Zero Constant Linear",
@@ -59,6 +61,15 @@ _PUBLIC_NAMES = {
     "mean ravel reshape sin sqrt square sum tril",
     "jax.lax": "add max",
 }
+# These need scikit-learn, so they are imported only for a file that names one.
+_ESTIMATORS = "dualgp.estimators"
+_ESTIMATOR_NAMES = {
+    _ESTIMATORS: "GPRegressor GPClassifier",
+    f"{_ESTIMATORS}.encoding": "Column Encoding",
+    f"{_ESTIMATORS}.error_bars": "ErrorBars",
+    f"{_ESTIMATORS}.rows": "Rows",
+    f"{_ESTIMATORS}.table": "Scaling",
+}
 
 _registered: dict[str, object] = {}
 
@@ -70,7 +81,7 @@ def save(path: FilePath, model: object, *, classes: Classes = ()) -> None:
 
     Args:
         path: The file. No suffix is added.
-        model: A variational family, any part of one, or a dict, list or tuple of these and arrays.
+        model: A fitted model, an estimator, any part of one, or a dict, list or tuple of these and arrays.
         classes: As for `load`. It is needed only for things that have no name of their own.
 
     Raises:
@@ -96,7 +107,7 @@ def save(path: FilePath, model: object, *, classes: Classes = ()) -> None:
 
 def encode(model: object, classes: Classes = ()) -> tuple[dict, dict]:
     """The header and the arrays that stand for `model`."""
-    encoder = _Encoder(_table(classes))
+    encoder = _Encoder(_table(classes, _ESTIMATORS in sys.modules))
     tree = encoder.encode(model, "q")
     return {"version": _VERSION, "needs": encoder.needs, "tree": tree}, encoder.arrays
 
@@ -123,10 +134,13 @@ def load(path: FilePath, *, classes: Classes = ()) -> Any:
         >>> float(gp.load(path).lengthscale.unwrap().round(6))
         0.5
     """
-    require_x64()
-    table = _table(classes)
     header, arrays = read_archive(path, _KIND, _VERSION, *CHECKPOINT)
     with blaming(path, _KIND):
+        has_estimator = any(name.startswith("estimators.") for name in header.get("needs", ()))
+    if not has_estimator:  # Which turns it on for itself.
+        require_x64()
+    table = _table(classes, has_estimator)
+    with blaming(path, _KIND), jax.enable_x64(True):
         if header["format"] != _KIND:
             header = header.get("model", "It is from release 0.1, which stored none.")
         if isinstance(header, str):
@@ -149,17 +163,17 @@ def register[Item](item: Item, name: str | None = None) -> Item:
 
 
 @functools.cache
-def _built_in() -> dict[str, object]:
+def _built_in(with_estimators: bool) -> dict[str, object]:
     default = inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
     table = {"equinox.nn.MLP.final_activation": default}
-    for module, names in _PUBLIC_NAMES.items():
+    for module, names in (_PUBLIC_NAMES | (_ESTIMATOR_NAMES if with_estimators else {})).items():
         prefix = module.removeprefix("dualgp.").removeprefix("variational_")
         table |= {f"{prefix}.{n}": getattr(import_module(module), n) for n in names.split()}
     return table
 
 
-def _table(classes: Classes) -> dict[str, object]:
-    return {**_built_in(), **_registered, **_by_name(classes)}
+def _table(classes: Classes, with_estimators: bool) -> dict[str, object]:
+    return {**_built_in(with_estimators), **_registered, **_by_name(classes)}
 
 
 def _by_name(classes: Classes | list) -> dict[str, object]:
@@ -204,6 +218,11 @@ class _Encoder:
             return {kind.__name__: items}
         if kind is dict and all(type(key) in (str, int) for key in node):
             return {"dict": [[k, self.encode(v, f"{where}[{k!r}]")] for k, v in node.items()]}
+        if kind is np.ndarray and node.dtype == object and node.ndim == 1:  # Such as labels.
+            return {"objects": [self.encode(v, f"{where}[{i}]") for i, v in enumerate(node)]}
+        if isinstance(node, AbstractSaved):
+            state = self.encode(node._saved_state(), where)
+            return {"estimator": self._name(kind, where), "state": state}
         if eqx.is_array(node):
             return self._array(node, where, holder)
         if id(node) in self.names:
@@ -243,7 +262,9 @@ class _Encoder:
         if isinstance(holder, paramax.Parameterize):  # exp(-inf) is a valid zero.
             return bool(np.isnan(values).any())
         name = self.names.get(id(type(holder)), _USER)
-        is_part = isinstance(holder, AbstractParameter) or not name.startswith(_USER)
+        is_part = isinstance(holder, AbstractParameter) or not name.startswith(
+            (_USER, "estimators.")
+        )
         return is_part and not isinstance(holder, eqx.Partial) and not np.isfinite(values).all()
 
     def _instance(self, node: object, fields: list[str], where: str, holder: object) -> dict:
@@ -318,6 +339,11 @@ def _decode(tree: object, table: dict[str, Any], arrays: dict[str, np.ndarray]) 
                 return arrays[entry][()]
             case {"key": entry, "impl": impl}:
                 return jax.random.wrap_key_data(jax.device_put(arrays[entry]), impl=impl)
+            case {"objects": items}:
+                return np.fromiter(map(decode, items), object, len(items))
+            case {"estimator": name, "state": state} if issubclass(table[name], AbstractSaved):
+                vars(estimator := object.__new__(table[name])).update(decode(state))
+                return estimator
             case {"named": name}:
                 return table[name]
             case {"partial": [function, args, keywords]}:

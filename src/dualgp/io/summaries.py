@@ -12,6 +12,7 @@ import paramax
 
 from dualgp import parameters
 from dualgp._numerics.arrays import is_traced
+from dualgp.io.estimators import AbstractSaved
 
 _HEADINGS = ("Name", "Value", "Constraint", "Prior", "Status")
 _MOST_NUMBERS = 8
@@ -70,11 +71,11 @@ class Summary:
         return f"<table>{head}<tbody>{body}</tbody></table>"
 
 
-def summary(model: eqx.Module) -> Summary:
+def summary(model: eqx.Module | AbstractSaved) -> Summary:
     """A table of values, constraints, priors and frozen parameters: text, or HTML in a notebook.
 
     Args:
-        model: A variational family, or any part of one.
+        model: A fitted model, any part of one, or a fitted estimator.
 
     Example:
         >>> import jax
@@ -87,6 +88,10 @@ def summary(model: eqx.Module) -> Summary:
         lengthscale  0.5    positive           trainable
         variance     1      positive           trainable
     """
+    if isinstance(model, AbstractSaved):
+        title, facts, inner = model._summarised()
+        entries = {name: Entry((name,), value) for name, value in facts.items()}
+        return Summary(title, entries | summary(inner).rows)
     if not isinstance(model, eqx.Module):
         raise TypeError(
             f"model must be a variational family or a part of one, but got {type(model).__name__}. "

@@ -1,6 +1,7 @@
 """Covariance functions. Combine them with `+` and `*`, or subclass `AbstractKernel`."""
 
 from dualgp.kernels.base import AbstractKernel, Constant, GramMatrix, Product, Sum
+from dualgp.kernels.categorical import Categorical
 from dualgp.kernels.features import RandomFeatures
 from dualgp.kernels.nonstationary import Deep, Linear, Polynomial
 from dualgp.kernels.stationary import (
@@ -16,6 +17,7 @@ from dualgp.kernels.stationary import (
 __all__ = [
     "RBF",
     "AbstractKernel",
+    "Categorical",
     "Constant",
     "Deep",
     "GramMatrix",

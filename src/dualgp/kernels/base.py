@@ -32,7 +32,7 @@ from dualgp.kernels.guesses import guesses, held
 from dualgp.parameters import Learnable, ParameterLike, PositiveReal, freeze_inside, learnable
 
 #: What a kernel can be added to or multiplied by. A number stands for a `Constant`.
-type Operand = AbstractKernel | ParameterLike
+type Operand = "AbstractKernel | ParameterLike"
 
 
 @final
@@ -199,6 +199,10 @@ class AbstractKernel(AbstractPart):
 
     def _width(self, num_columns: int) -> int:
         return len(active_columns(self, num_columns))
+
+    def _levels(self, num_columns: int) -> list[int]:
+        """The positions, among all of the inputs, of the columns that this reads as levels."""
+        return []
 
     def _validate(self, num_columns: int) -> None:
         self._check(self._width(num_columns))
@@ -409,6 +413,10 @@ class AbstractCombination(AbstractMatrixKernel):
     def _over_parts(self, method: str, *inputs: Array) -> Array:
         values = (getattr(k, method)(*map(k._select, inputs)) for k in self.kernels)
         return functools.reduce(self._operator, values)
+
+    def _levels(self, num_columns: int) -> list[int]:
+        own = active_columns(self, num_columns)
+        return [own[i] for kernel in self.kernels for i in kernel._levels(len(own))]
 
     def _check(self, num_columns: int) -> None:
         for kernel in self.kernels:

@@ -138,8 +138,21 @@ def fit_neighbours(
             "fit_neighbours searches for neighbours on the host, so call it outside jit."
         )
     sizes = {"num_neighbours": num_neighbours, "num_inducing": num_inducing}
-    data, tolerance = jax.device_put(train_data), as_tolerance(tolerance)
-    host = Neighbourhoods(data, *(require_count(*size, minimum=0) for size in sizes.items()))
+    counts = (require_count(*size, minimum=0) for size in sizes.items())
+    host = Neighbourhoods(jax.device_put(train_data), *counts)
+    return train_neighbours(model, host, tolerance, num_iters, keep_given, monitor)
+
+
+def train_neighbours(
+    model: JointModel,
+    host: Neighbourhoods,
+    tolerance: ArrayLike,
+    num_iters: Integer | None,
+    keep_given: bool,
+    monitor: Monitor,
+) -> tuple[NeighbourPosterior, Float[Array, " iterations"]]:
+    """`fit_neighbours`, for a caller that has more to ask of the `host` afterwards."""
+    data, tolerance = host.data, as_tolerance(tolerance)
     if _only_conditions(num_iters):
         model = rewrap(model)
         return host.posterior(model, host.first_round(model)), jax.device_put(np.zeros(0))

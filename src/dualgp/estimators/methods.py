@@ -1,0 +1,213 @@
+"""Fit the exact model, the neighbour model or inducing inputs alone, and choose among them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import numpy as np
+
+from dualgp._data.dataset import Dataset
+from dualgp._inference.leave_one_out import leave_one_out
+from dualgp._inference.online import update
+from dualgp._inference.row_models import Innovations, Neighbourhoods
+from dualgp._initialise.slots import unwrapped
+from dualgp._initialise.start import initialise
+from dualgp._local.dense import require_size
+from dualgp._local.layout import Layout
+from dualgp._local.neighbours import coordinates, reference_rows
+from dualgp._numerics.arrays import bucket_size
+from dualgp.estimators import doubt, models, placing, recipe
+from dualgp.estimators.encoding import Encoding
+from dualgp.estimators.error_bars import ErrorBars
+from dualgp.estimators.table import equal_rows
+from dualgp.gps import JointModel
+from dualgp.likelihoods import AbstractLikelihood
+from dualgp.prediction.fitted import AbstractFittedModel
+from dualgp.row_posteriors import ExactPosterior
+from dualgp.training import Progress, fit_exact, fit_neighbours
+from dualgp.training.monitor import Monitor
+from dualgp.training.row_fitting import train_neighbours
+from dualgp.variational_families import DualVariationalGaussian
+
+type Method = Literal["exact", "neighbours", "inducing"]
+METHODS = "auto", "exact", "neighbours", "inducing"
+
+_NEIGHBOURS, _WITH_NEIGHBOURS, ALONE = 24, 64, 128  # The last two count inducing inputs.
+_MOST_EXACT = 1024  # Rows with Gaussian noise. A trial then costs what one with neighbours does.
+_SWEEPS = 16  # The cost of an exact trial whose sites must settle, in Gaussian ones.
+_MOST_LATENTS = 3  # Neighbours cost in proportion to these, which inducing inputs share.
+_AS_WELL = 0.005  # Nats a row that a model may give up for holding no rows.
+_WILD = 8.0  # Standard deviations, beyond which an input would mislead the choice of a start.
+
+
+@dataclasses.dataclass
+class Fit:
+    """A trained model. `scores` are the left-out densities by which it was chosen, if it was."""
+
+    method: Method
+    model: AbstractFittedModel
+    history: np.ndarray
+    error_bars: ErrorBars = dataclasses.field(default_factory=ErrorBars)
+    draws: tuple[ExactPosterior, ...] = ()
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Job:
+    """What to fit. `report(progress, history)` stops training by returning True."""
+
+    data: Dataset
+    encoding: Encoding
+    kernel: models.Given
+    likelihood: AbstractLikelihood
+    num_inducing: int | None
+    num_iters: int | None
+    seed: int
+    report: Callable[[Progress, np.ndarray], bool]
+    is_stopped: bool = False
+
+    def auto(self) -> Fit:
+        if _is_small(self.data.n, self.likelihood):
+            return self.exact()
+        may_drop_rows = self.data.noise_stddev is None
+        if may_drop_rows and (
+            self.likelihood.num_latents > _MOST_LATENTS
+            or len(equal_rows(self._X)[1]) < (self.num_inducing or ALONE)  # Then it is exact.
+        ):
+            return self.inducing()
+        if not self.likelihood.is_gaussian:
+            small = self.inducing()
+            return small if self.is_stopped else self._better(small, self.neighbours())
+        fit, found = self._with_neighbours()
+        # What even neighbours leave unexplained, inducing inputs alone would leave too.
+        cost = fit.error_bars.gain + np.mean(np.log(found.inflation)) / 2
+        if self.is_stopped or not may_drop_rows or cost > 4 * _AS_WELL:
+            return fit
+        return self._better(self._without_neighbours(fit), fit)
+
+    def exact(self) -> Fit:
+        require_size("method='exact'", self.data.n, self.likelihood.num_latents)
+        data = _padded(self.data)
+        q, history = fit_exact(
+            model=self._start(),
+            train_data=data,
+            tolerance=3e-4,
+            num_iters=self.num_iters,
+            keep_given=True,
+            verbose=False,
+            callback=self._callback,
+        )
+        fit = Fit("exact", q, np.asarray(history))
+        if self.likelihood.is_gaussian and self.data.n <= doubt.MOST_ROWS:
+            fit.draws = doubt.draws(q, data, self.seed)
+        elif self.likelihood.is_gaussian:
+            fit.error_bars = self._error_bars(q, Innovations.of_exact(q, self.data.n))
+        return fit
+
+    def neighbours(self) -> Fit:
+        return self._with_neighbours()[0]
+
+    def inducing(self) -> Fit:
+        if self.data.noise_stddev is not None:
+            raise ValueError(
+                "noise_stddev needs a model that holds its rows: method='exact' or 'neighbours'."
+            )
+        tame, model = self._tame(), self._model(keeps_rows=False)
+        q = placing.untrained(model, np.asarray(tame.X), self.num_inducing or ALONE, self.seed)
+        options = self.data, self.num_iters, self.seed, self._report
+        q, history = recipe.train(initialise(q, tame), *options)
+        return Fit("inducing", recipe.settle(q, self.data), history)
+
+    @property
+    def _X(self) -> np.ndarray:
+        return np.asarray(self.data.X)
+
+    def _model(self, *, keeps_rows: bool) -> JointModel:
+        return models.prior_for(self.kernel, self.encoding, keeps_rows=keeps_rows) * self.likelihood
+
+    def _tame(self) -> Dataset:
+        X, count = self._X.copy(), len(self.encoding.numbers)
+        X[:, :count] = X[:, :count].clip(-_WILD, _WILD)
+        return self.data.replace(X=jax.device_put(X))
+
+    def _start(self) -> JointModel:
+        return initialise(self._model(keeps_rows=True), self._tame())
+
+    def _report(self, progress: Progress, history: np.ndarray) -> bool:
+        self.is_stopped = self.report(progress, history)
+        return self.is_stopped
+
+    def _callback(self, progress: Progress) -> bool:
+        return self._report(progress, np.asarray(progress.info.loss))
+
+    def _with_neighbours(self) -> tuple[Fit, Innovations]:
+        host = Neighbourhoods(self.data, _NEIGHBOURS, self.num_inducing or _WITH_NEIGHBOURS)
+        monitor = Monitor(None, 10, False, self._callback, None, None, None)
+        q, history = train_neighbours(self._start(), host, TOL, self.num_iters, True, monitor)
+        fit, found = Fit("neighbours", q, np.asarray(history)), host.innovations()
+        if self.likelihood.is_gaussian:
+            fit.error_bars = self._error_bars(q, found)
+        return fit, found
+
+    def _without_neighbours(self, fit: Fit) -> Fit:
+        """Inducing inputs alone, with the hyperparameters of `fit`."""
+        layout = Layout(unwrapped(fit.model.prior), self._X, np.arange(self.data.n))
+        Z = layout.inducing_inputs(self.num_inducing or ALONE)
+        return Fit(
+            "inducing", update(DualVariationalGaussian(fit.model.model, Z), self.data), fit.history
+        )
+
+    def _better(self, small: Fit, large: Fit) -> Fit:
+        scores: dict[str, float] = {}
+        for fit in (small, large):
+            densities = leave_one_out(fit.model, self.data).log_prob(self.data.y)
+            mean = np.average(np.asarray(densities), weights=np.asarray(self.data.weights))
+            scores[fit.method] = float(mean) + fit.error_bars.gain
+        best = small if scores[small.method] > scores[large.method] - _AS_WELL else large
+        return dataclasses.replace(best, scores=scores)
+
+    def _error_bars(self, q: AbstractFittedModel, found: Innovations) -> ErrorBars:
+        data, noise = (
+            self.data.on_host(),
+            float(np.asarray(unwrapped(q.likelihood).obs_stddev)) ** 2,
+        )
+        known = 0.0 if data.noise_stddev is None else data.noise_stddev[:, 0] ** 2
+        own = np.asarray((noise + known) / data.weights)[found.order]
+        variances = (found.inflation - 1) * own + noise
+        return ErrorBars.chosen(found.errors, variances, placed(q, self._X[found.order]))
+
+
+TOL = 1e-3
+
+
+def placed(q: AbstractFittedModel, X: np.ndarray) -> np.ndarray:
+    """Rows in the metric of a model that holds its own."""
+    reference = reference_rows(np.asarray(jax.tree.leaves(q.inputs)[0]))  # type: ignore[attr-defined]
+    return np.asarray(coordinates(unwrapped(q.prior), reference, X))
+
+
+def conditioned_on(fit: Fit, data: Dataset, may_change_method: bool) -> Fit:
+    """The hyperparameters of `fit`, whose model holds its rows, on other rows."""
+    model = fit.model.model
+    if fit.method == "exact" and (_is_small(data.n, model.likelihood) or not may_change_method):
+        padded = _padded(data)
+        q, *draws = (
+            fit_exact(model=each.model, train_data=padded, num_iters=0)[0]
+            for each in (fit.model, *fit.draws * (data.n <= doubt.MOST_ROWS))
+        )
+        return dataclasses.replace(fit, model=q, draws=tuple(draws))
+    size = _WITH_NEIGHBOURS if fit.method == "exact" else len(unwrapped(fit.model.inducing_inputs))  # type: ignore[attr-defined]
+    near = fit_neighbours(model=model, train_data=data, num_inducing=size, num_iters=0)[0]
+    return dataclasses.replace(fit, method="neighbours", model=near, draws=())
+
+
+def _is_small(num_rows: int, likelihood: AbstractLikelihood) -> bool:
+    passes = 1 if likelihood.is_gaussian else _SWEEPS * likelihood.num_latents
+    return passes * num_rows**3 <= _MOST_EXACT**3
+
+
+def _padded(data: Dataset) -> Dataset:
+    """With weightless rows, to a size that the other folds of a table are likely to share."""
+    step = max(32, bucket_size(data.n) // 16)
+    return data.padded(-(-data.n // step) * step)
