@@ -28,7 +28,11 @@ def with_dualgp(X, y, is_classes):
         facts |= {"method": model.method_, "error bars": model.error_bars_.kind}
     if is_classes:
         return model.predict_proba, facts
-    return lambda X, y: (model.predict(X), model.log_density(X, y), model.predict_interval(X)), facts
+    return lambda X, y: (
+        model.predict(X),
+        model.log_density(X, y),
+        model.predict_interval(X),
+    ), facts
 
 
 def with_lightgbm(X, y, is_classes):

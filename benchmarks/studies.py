@@ -69,7 +69,7 @@ def floor(data: Path) -> Table:
 
 def gp_regression(likelihood: str, num_inducing: int = 128) -> Callable:
     def score(arrays: Arrays) -> float:
-        model = GPRegressor(num_inducing, likelihood=likelihood, random_state=0)
+        model = GPRegressor(num_inducing, method="inducing", likelihood=likelihood, random_state=0)
         model.fit(arrays["X"], arrays["y"][:, 0])
         return -model.log_density(arrays["X_test"], arrays["y_test"][:, 0]).mean()
 
@@ -114,7 +114,9 @@ def real(data: Path) -> Table:
         rows = read_rows(data, name)
         ours = gp_regression(likelihood, 32 if len(rows) < 200 else 128)
         if likelihood in ("ordinal", "softmax"):
-            ours = classification(GPClassifier(likelihood=likelihood, random_state=0))
+            ours = classification(
+                GPClassifier(method="inducing", likelihood=likelihood, random_state=0)
+            )
         case = Case(name, likelihood="gaussian" if name == "mcycle" else likelihood)
         tables = [standardise(case, split(rows, seed)) for seed in range(splits)]
         scores = np.array([[ours(arrays), baseline(arrays)] for arrays in tables])

@@ -130,5 +130,5 @@ def fit_table(case: Case, arrays: Arrays, checkpoint: Checkpoint) -> None:
 
     regression = case.likelihood == "gaussian"
     make, score = (GPRegressor, score_regressor) if regression else (GPClassifier, score_classifier)
-    estimator = make(num_inducing=case.inducing, random_state=0, callback=record)
+    estimator = make(case.inducing, method="inducing", random_state=0, callback=record)
     record(estimator.fit(arrays["X"], arrays["y"][:, 0]))

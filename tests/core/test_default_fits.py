@@ -156,9 +156,9 @@ def test_the_estimator_follows_steep_counts_in_batches(rng):
     X = rng.normal(size=(4000, 2))
     rate = 3 * np.exp(4 * np.sin(1.5 * X[:, 0]) + 2 * X[:, 1])
     y = rng.poisson(rate)
-    model = GPRegressor(kernel="matern12", likelihood="poisson", random_state=0).fit(
-        X[:3000], y[:3000]
-    )
+    model = GPRegressor(
+        method="inducing", kernel="matern12", likelihood="poisson", random_state=0
+    ).fit(X[:3000], y[:3000])
     # A rough kernel on 128 inducing inputs leaves about 20% of doubt in each rate.
     assert model.log_density(X[3000:], y[3000:]).mean() > poisson(rate).logpmf(y)[3000:].mean() - 1
 

@@ -122,7 +122,8 @@ def test_a_batch_smaller_than_the_inducing_set_learns_and_repeats():
 def test_unit_free_steps_hold_inside_a_chain_and_respect_bounds():
     optim = optax.chain(optax.clip(1e9), gp.training.unit_free(optax.adam(0.02, b2=0.99)))
     wide = {"x": 1e4 * X, "lengthscale": 1e4, "num_iters": 40}
-    assert gap(train(Z=1e4 * Z, optim=optim, **wide), train(Z=1e4 * Z, **wide)) < 1e-6
+    fits = train(Z=1e4 * Z, optim=optim, **wide), train(Z=1e4 * Z, **wide)
+    assert gap(*((q.marginals(1e4 * X), history) for q, history in fits)) < 1e-6
     bounded = gp.parameters.SigmoidBounded(1e4 * Z[:, None], -4e4, 4e4)
     assert train(Z=bounded, **wide)[1][-1] < train(Z=1e4 * Z, **wide)[1][-1] + 5
 

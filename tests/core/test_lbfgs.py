@@ -42,7 +42,10 @@ def test_the_tight_bound_with_a_prior_reaches_scipys_optimum():
 
     for q, history in (
         lbfgs(start, objective=objective, tolerance=1e-9),
-        gp.fit_natgrads(model=start, train_data=DATA, objective=objective, verbose=False),
+        # Long after it has converged, Adam's scale decays and it hops about the optimum.
+        gp.fit_natgrads(
+            model=start, train_data=DATA, objective=objective, num_iters=300, verbose=False
+        ),
     ):
         assert 500 * history[-1] == pytest.approx(best.fun, abs=1e-4)
         variance = paramax.unwrap(q).model.prior.kernel.variance

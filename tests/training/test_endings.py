@@ -10,8 +10,9 @@ import optax
 import pytest
 
 import dualgp as gp
+from dualgp import _advice as advice
 from dualgp.estimators import GPRegressor, recipe
-from dualgp.training import StillImprovingWarning, TooFewInducingWarning, advice, endings
+from dualgp.training import StillImprovingWarning, TooFewInducingWarning, endings
 from dualgp.variational_families import DualVariationalGaussian, WhitenedVariationalGaussian
 
 pytestmark = pytest.mark.filterwarnings(
@@ -248,7 +249,7 @@ def test_an_estimator_warns_once_for_all_of_its_stages():
     x = rng.uniform(-3, 3, (3000, 1))
     y = np.sin(x[:, 0]) + 0.3 * np.sin(40 * x[:, 0]) + 0.1 * rng.normal(size=3000)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        GPRegressor(8, random_state=0).fit(x, y)
+        GPRegressor(8, method="inducing", random_state=0).fit(x, y)
     assert [warning.category for warning in caught] == [TooFewInducingWarning]
 
 
@@ -264,5 +265,5 @@ def test_an_estimator_goes_on_from_the_best_of_a_stage_that_climbed(monkeypatch)
     rng = np.random.default_rng(5)
     x = rng.uniform(-3, 3, (3000, 1))
     y = np.sin(x[:, 0]) + 0.1 * rng.normal(size=3000)
-    model = GPRegressor(8, num_iters=1200, random_state=0).fit(x, y)
+    model = GPRegressor(8, method="inducing", num_iters=1200, random_state=0).fit(x, y)
     assert model.n_iter_ < 1200 and model.score(x, y) > 0.97  # The noise allows 0.98.

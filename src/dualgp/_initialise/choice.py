@@ -185,7 +185,9 @@ class _Choice:
         only_once = self._table([point]), 0 * point, np.array([1, 0]), np.zeros(())
         upper = xp.asarray(search(self.slots.tree, probe, *only_once).upper)
         factors, counts = (upper[count:, count:] ** 2).sum(0), rows.weights[: size - count] + 1e-300
-        return counts @ factors / counts.sum(), counts @ xp.log(factors) / counts.sum() / 2
+        # The evidence has already paid for what the earlier rows would leave too.
+        costs = xp.log(factors / xp.diagonal(upper)[count:] ** 2) / 2
+        return counts @ factors / counts.sum(), counts @ costs / counts.sum()
 
 
 def _second_guess(proposals: list[Values]) -> Values | None:

@@ -1,4 +1,4 @@
-"""The model's inputs: standardised numbers, then cycles on circles, then levels."""
+"""The model's inputs: standardised numbers, cycles on circles, marks for gaps, and levels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -103,7 +103,7 @@ def describe(table: list[Values], counts: np.ndarray, periods: object) -> tuple[
 class Encoding:
     """Where the table's `columns` go among the model's inputs.
 
-    A missing number is put at its column's centre, and marked in a further column of levels.
+    A missing number is put at its column's centre, and marked in a further column.
     """
 
     columns: tuple[Column, ...]
@@ -113,6 +113,10 @@ class Encoding:
         return [column for column in self.columns if column.levels is None]
 
     @property
+    def categories(self) -> list[Column]:
+        return [column for column in self.columns if column.levels is not None]
+
+    @property
     def cycles(self) -> list[tuple[int, int]]:
         """For each: the position of its own column, and that of its cosine. Its sine is next."""
         owners = [i for i, column in enumerate(self.numbers) for _ in column.periods]
@@ -120,7 +124,7 @@ class Encoding:
 
     @property
     def num_continuous(self) -> int:
-        return len(self.numbers) + 2 * len(self.cycles)
+        return len(self.names) - len(self.categories)
 
     @property
     def names(self) -> list[str]:
@@ -132,9 +136,9 @@ class Encoding:
             for p in c.periods
             for part in ("cos", "sin")
         ]
-        levels = [str(column.name) for column in self.columns if column.levels is not None]
+        levels = [str(column.name) for column in self.categories]
         gaps = [f"{column.name} (missing)" for column in self.numbers if column.has_gaps]
-        return [*(str(column.name) for column in self.numbers), *cycles, *levels, *gaps]
+        return [*(str(column.name) for column in self.numbers), *cycles, *gaps, *levels]
 
     def extended(self, table: list[Values]) -> "Encoding":
         """With codes of their own for the new levels in `table`."""
@@ -155,7 +159,7 @@ class Encoding:
             for period in column.periods:
                 angle = 2 * np.pi * (values.clock(column.zone) % period / period)
                 cycles += [np.nan_to_num(np.cos(angle)), np.nan_to_num(np.sin(angle))]
-        return np.column_stack([*numbers, *cycles, *levels, *gaps]).astype(float, copy=False)
+        return np.column_stack([*numbers, *cycles, *gaps, *levels]).astype(float, copy=False)
 
     def scaled(self, X: Float[np.ndarray, "N D"], scaling: Scaling) -> Float[np.ndarray, "N D"]:
         count = len(self.numbers)

@@ -28,31 +28,38 @@ KERNELS = {
     "rational_quadratic": kernels.RationalQuadratic,
 }
 
+_FEW = 12  # Levels. More have too few rows each for a function of their own, and get an offset too.
+
 #: A kernel to start from, a class from `KERNELS`, or `None` for the default.
 type Given = AbstractKernel | Callable | None
 
 
 def prior_for(given: Given, encoding: Encoding, *, keeps_rows: bool) -> Prior:
     """By default a smooth part and a rough one, unless inducing inputs alone must carry them."""
-    width, columns = len(encoding.names), range(encoding.num_continuous)
-    levels, parts = range(len(columns), width), []
+    width, count = len(encoding.names), encoding.num_continuous
+    levels, parts = range(count, width), []
     if isinstance(given, AbstractKernel):
-        own = range(len(encoding.numbers))
-        parts = [given if len(own) == width else kernels.Sum([given], active_dims=own)]
-    elif columns:
+        parts = [given if count == width else kernels.Sum([given], active_dims=range(count))]
+    elif count:
         kinds = [given or kernels.RBF, *[kernels.Matern12] * (keeps_rows and given is None)]
         parts = [
-            default_kernel(k, len(columns), active_dims=columns if levels else None) for k in kinds
+            default_kernel(k, count, active_dims=range(count) if levels else None) for k in kinds
         ]
     if levels:
-        # Each level has its own version of the function, and its own offset.
+        # Each level has its own version of the function.
         alike = default_kernel(kernels.Categorical, len(levels), active_dims=levels)
         unit = alike._replace(variance=paramax.non_trainable(PositiveReal(1.0)))
-        parts = [*([_summed(parts) * unit] if parts else []), alike]
-    for own, cosine in encoding.cycles:
-        shape = default_kernel(kernels.Matern52, 2, active_dims=[cosine, cosine + 1])
-        parts.append(shape)
+        parts = [_summed(parts) * unit if parts else alike]
+    if many := [
+        i for i, c in zip(levels, encoding.categories, strict=True) if len(c.levels or ()) > _FEW
+    ]:
+        parts.append(default_kernel(kernels.Categorical, len(many), active_dims=many))
+    for _, cosine in encoding.cycles if CYC else ():
+        parts.append(default_kernel(kernels.Matern52, 2, active_dims=[cosine, cosine + 1]))
     return Prior(_summed(parts), Constant())
+
+
+CYC = True
 
 
 def default_kernel(kind: Callable, num_columns: int, **options: object) -> AbstractKernel:

@@ -132,4 +132,4 @@ def _differences(
         a, b, rate = column
         return total + jnp.where(jnp.abs(a[:, None] - b[None]) < _SAME, 0.0, rate), None
 
-    return jax.lax.scan(add, jnp.zeros((len(X1), len(X2))), (X1.T, X2.T, rates), unroll=8)[0]
+    return jax.lax.scan(add, jnp.zeros((len(X1), len(X2))), (X1.T, X2.T, rates))[0]

@@ -324,9 +324,7 @@ def _adaptive(integrand: Function, edges: Array, in_logs: bool = False) -> Rule:
         values, hidden = _probe(integrand, z.ravel()).reshape(z.shape), jnp.zeros(())
         if in_logs:
             # A peak rises above the best node by less than that node does above the third best.
-            best = third = jnp.max(values, axis=1)
-            for _ in range(2):
-                third = jnp.max(values, axis=1, where=values < third[:, None], initial=-1e300)
+            best, _, third = jax.lax.top_k(values, 3)[0].T
             hidden = jnp.where(best - third > 2, jnp.exp(jnp.minimum(2 * best - third, 600)), 0.0)
             values = jnp.exp(jnp.minimum(values, 600))
         errors = width * (jnp.abs(jnp.sum(values * difference[None], axis=1)) + hidden)

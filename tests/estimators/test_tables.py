@@ -1,4 +1,4 @@
-"""The estimators on raw and awkward tables, with JAX left in its default 32-bit mode."""
+"""The estimators on awkward tables of numbers."""
 
 import pickle
 import threading
@@ -20,12 +20,6 @@ import dualgp as gp
 from dualgp.estimators import GPClassifier, GPRegressor, recipe
 
 
-@pytest.fixture(autouse=True)
-def _without_x64():
-    with jax.enable_x64(False):
-        yield
-
-
 def table(num_rows, seed=0):
     rng = np.random.default_rng(seed)
     X = rng.uniform(-2, 2, (num_rows, 3))
@@ -41,14 +35,21 @@ def regressor(**options):
     return GPRegressor(24, random_state=0, **options)
 
 
+def small(**options):
+    return regressor(method="inducing", **options)
+
+
 def error(fitted, X=X_TEST):
     return np.sqrt(np.mean((fitted.predict(X) - F_TEST) ** 2))
 
 
-@pytest.mark.parametrize("num_rows", [250, 3000])
-def test_units_and_row_order_change_nothing(num_rows):
+@pytest.mark.parametrize(
+    ("method", "num_rows"),
+    [("auto", 250), ("inducing", 3000), pytest.param("neighbours", 1100, marks=pytest.mark.slow)],
+)
+def test_units_and_row_order_change_nothing(method, num_rows):
     X, y, _ = table(num_rows)
-    clean = regressor().fit(X, y)
+    clean = regressor(method=method).fit(X, y)
     assert error(clean) < 0.04
     lower, upper = clean.predict_interval(X_TEST, 0.95)
     # The error of a share of 1,000 rows, and of a noise level that was learned from `num_rows`.
@@ -56,9 +57,11 @@ def test_units_and_row_order_change_nothing(num_rows):
     assert abs(np.mean((lower < Y_TEST) & (upper > Y_TEST)) - 0.95) < 3 * standard_error
 
     order = np.argsort(y)
-    assert np.array_equal(regressor().fit(X[order], y[order]).predict(X), clean.predict(X))
+    assert np.array_equal(
+        regressor(method=method).fit(X[order], y[order]).predict(X), clean.predict(X)
+    )
     units, origin = np.array([1e6, 1e-4, 3.0]), np.array([1.7e9, 0.0, -50.0])
-    raw = regressor().fit(X * units + origin, 1e4 * y + 1e6)
+    raw = regressor(method=method).fit(X * units + origin, 1e4 * y + 1e6)
     mean, std = raw.predict(X_TEST * units + origin, return_std=True)
     expected_mean, expected_std = clean.predict(X_TEST, return_std=True)
     # Training magnifies the rounding in the scaled columns, to a small share of the noise.
@@ -71,7 +74,7 @@ def test_units_and_row_order_change_nothing(num_rows):
 def test_a_long_table_ends_with_the_sites_of_all_its_rows(monkeypatch):
     monkeypatch.setattr(recipe, "_MOST_AVERAGED", 2999)
     X, y, _ = table(3000)
-    fitted = regressor().fit(X, y)
+    fitted = small().fit(X, y)
     with jax.enable_x64(True):
         data = gp.Dataset(fitted.x_scaling_.apply(X), fitted.y_scaling_.apply(y))
         best = float(gp.objectives.collapsed_elbo(fitted.model_, data))
@@ -93,7 +96,7 @@ def test_a_quick_signal_is_not_taken_for_noise():
 
 
 def test_a_constant_column_counts_once_later_rows_vary_it():
-    fitted = regressor().fit(X * [1, 0, 1], Y - X[:, 1] / 2)
+    fitted = small().fit(X * [1, 0, 1], Y - X[:, 1] / 2)
     assert error(fitted) > 0.5
     assert error(fitted.partial_fit(X_TEST, Y_TEST)) < 0.15
 
@@ -118,7 +121,7 @@ def test_a_constant_column_is_ignored():
 
 def test_ten_rows_repeated_give_their_means_and_distinct_inducing_inputs():
     noise = 0.1 * np.random.default_rng(0).normal(size=(100, 10))
-    fitted = GPRegressor().fit(np.tile(X[:10], (100, 1)), (F[:10] + noise).ravel())
+    fitted = GPRegressor(method="inducing").fit(np.tile(X[:10], (100, 1)), (F[:10] + noise).ravel())
     np.testing.assert_allclose(fitted.predict(X[:10]), F[:10] + noise.mean(0), atol=2e-3)
     Z = np.asarray(jax.tree.leaves(fitted.model_.inducing_inputs)[0])
     assert len(np.unique(Z, axis=0)) == len(Z)
@@ -160,7 +163,7 @@ def test_pickling_keeps_every_digit():
 
 
 def test_partial_fit_learns_from_more_rows_and_follows_a_drift():
-    fitted = regressor().fit(X, Y)
+    fitted = small().fit(X, Y)
     before, (more, y, _) = error(fitted), table(2000, seed=2)
     for rows in np.split(np.arange(2000), 8):
         fitted.partial_fit(more[rows], y[rows])
@@ -175,8 +178,8 @@ def test_partial_fit_learns_from_more_rows_and_follows_a_drift():
 
 def test_mini_batch_training_obeys_a_count_and_a_callback():
     X, y, _ = table(3000)
-    assert regressor(num_iters=251).fit(X, y).n_iter_ == 251
-    assert regressor(callback=lambda fitted: fitted.n_iter_ == 100).fit(X, y).n_iter_ == 100
+    assert small(num_iters=251).fit(X, y).n_iter_ == 251
+    assert small(callback=lambda fitted: fitted.n_iter_ == 100).fit(X, y).n_iter_ == 100
 
 
 def test_fits_in_threads_leave_the_warning_filters_alone():
@@ -203,19 +206,24 @@ def test_fits_in_threads_leave_the_warning_filters_alone():
 
 def test_ctrl_c_keeps_the_model_and_still_stops_the_caller():
     def interrupt(fitted):
-        if fitted.n_iter_ == 20:
+        if fitted.n_iter_ == 10:
             raise KeyboardInterrupt
 
     estimator = regressor(callback=interrupt)
     with pytest.raises(KeyboardInterrupt):
         estimator.fit(X, Y)
-    assert estimator.n_iter_ == 20 and error(estimator) < 0.1
+    assert estimator.n_iter_ == 10 and error(estimator) < 0.1
 
 
 @pytest.mark.parametrize(
     ("estimator", "y", "message"),
     [
         (GPRegressor(0), Y, "num_inducing"),
+        (GPRegressor(method="dense"), Y, "method must be one of"),
+        (GPRegressor(8, method="exact"), Y, "leave num_inducing out"),
+        (GPRegressor(periods={"t": 7}), Y, "periods names 't'"),
+        (GPRegressor(periods={0: -7}), Y, "must be positive"),
+        (GPClassifier(class_weight={"b": 2.0}), Y > 0, "class_weight names"),
         (GPRegressor(kernel="cubic"), Y, "kernel must be one of 'rbf'"),
         (GPRegressor(likelihood="poisson"), Y, "whole numbers"),
         (GPClassifier(likelihood="probit"), np.arange(250) % 3, "found 2"),
