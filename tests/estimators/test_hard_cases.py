@@ -46,8 +46,8 @@ def test_an_interaction_among_81_columns():
     f = np.sin(1.5 * X[:, 0]) + 0.7 * X[:, 1] * X[:, 2] + 0.5 * X[:, 3]
     model = fitted(X[:400], (f + 0.1 * rng.normal(size=1400))[:400])
     assert error(model, X[400:], f[400:]) < 0.08  # An exact ARD GP by maximum likelihood has 0.07.
-    shortest = np.min([list(part.values()) for part in model.lengthscales_.values()][:1], axis=0)
-    assert set(np.argsort(shortest)[:3]) == {0, 1, 2}
+    scales = model.lengthscales_["RBF[0]"]
+    assert set(sorted(scales, key=scales.get)[:3]) == {"0", "1", "2"}
 
 
 def test_ninety_days_with_a_daily_cycle():

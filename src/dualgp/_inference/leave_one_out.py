@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from dualgp._data.dataset import Dataset
 from dualgp._data.row_sums import Rows
-from dualgp._local import dense, neighbours
+from dualgp._local import conditional, dense, neighbours
 from dualgp._local.neighbours import LocalBasis
 from dualgp._local.observations import without_site
 from dualgp._local.search import Space
@@ -99,7 +99,8 @@ def _of_exact(q: ExactPosterior) -> tuple[Array, Array]:
 @compiled
 def _of_neighbours(basis: LocalBasis, posterior: Posterior, others: Array) -> tuple[Array, Array]:
     plain = Basis(basis.sparse, basis.factor)
-    return neighbours.cavities(plain, posterior, basis.inputs, basis.seen, others)
+    known = conditional.features(plain, basis.inputs, others)
+    return neighbours.cavities(plain, posterior, basis.inputs, basis.seen, others, known)
 
 
 @compiled

@@ -79,13 +79,16 @@ class Neighbourhoods:
         self.count = min(num_neighbours, data.n - 1)
         self._last: tuple = None, None, None  # A round, a model, and what `_condition` gave.
 
-    def first_round(self, model: JointModel, audit: PyTree = None) -> Round:
+    def first_round(self, model: JointModel, audit: PyTree = None, num_params: int = 0) -> Round:
         """`audit` is the outliers that an earlier attempt missed, and the number of attempts."""
         outliers, audits = audit or (np.full(_OUTLIERS, -1), 0)
         settled, zero = unsettled(self.data.n, model.likelihood), np.int64(0)
         mean = np.zeros((model.likelihood.num_latents, max(self.num_inducing, 1)))
         progress = np.float64(np.inf), zero, np.int64(audits)
-        blank = Round(*jax.device_put((zero, zero, zero, settled, outliers, mean, *progress)))
+        previous = None if settled is None else np.full(num_params, np.nan)
+        blank = Round(
+            *jax.device_put((zero, zero, zero, settled, outliers, mean, *progress, previous))
+        )
         return self._drawn(model, blank, sweeps=12)
 
     def next_round(
@@ -166,12 +169,13 @@ def _condition_locally(
     """The sites, their observations, their tie, each block's squared error, and the nats to go."""
     model, settled, remaining = paramax.unwrap(model), last.settled, jnp.zeros(())
     basis, rows = conditional.factorise(SparseModel(model, last.Z)), Rows.of(data)
+    known = conditional.features(basis, rows.X, blocks)
 
     def tied(seen: Observations, mean: Array | None = None) -> tuple:
-        return conditional.tie(basis, rows.X, seen, blocks, jnp.ones(data.n), errors_at=mean)
+        return conditional.tie(basis, rows.X, seen, blocks, jnp.ones(data.n), known, errors_at=mean)
 
     def cavities(seen: Observations) -> tuple[Array, Array]:
-        return neighbours.cavities(basis, tied(seen)[0][1].posterior(), rows.X, seen, others)
+        return neighbours.cavities(basis, tied(seen)[0][1].posterior(), rows.X, seen, others, known)
 
     if settled is not None:
         settled, remaining = settle(model, rows.with_state(settled), cavities, *limits)

@@ -149,6 +149,7 @@ class Round(Module):
         record: The lowest loss of any earlier round.
         stalls: How many rounds in a row have not lowered it.
         audits: How many times the sample has been compared with all of the rows.
+        previous: Where the last round ended, in the optimiser's coordinates, if there are sites.
     """
 
     index: Array
@@ -160,6 +161,7 @@ class Round(Module):
     record: Array
     stalls: Array
     audits: Array
+    previous: Array | None
 
 
 class RoundSolver(AbstractSolver):

@@ -17,6 +17,7 @@ from dualgp._sparse.basis import Basis, SparseModel
 from dualgp._sparse.sites import Sites
 
 _CHUNK_ENTRIES = 2**18  # 2 MB of whitened features: the few such arrays of a pass stay in cache.
+_MOST_FEATURES = 2**23
 
 
 class Blocks(eqx.Module):
@@ -27,10 +28,13 @@ class Blocks(eqx.Module):
     residual: Float[Array, "L B n"]
 
     @staticmethod
-    def of(basis: Basis, X: Float[Array, "B n D"], seen: Observations) -> "Blocks":
+    def of(
+        basis: Basis, X: Float[Array, "B n D"], seen: Observations, whitened: Array | None = None
+    ) -> "Blocks":
+        """`whitened` are the rows' `features`, if they are at hand."""
         prior, Z, flat = basis.sparse.prior, basis.sparse.Z, X.reshape(-1, X.shape[-1])
         target, root = jnp.moveaxis(seen.target, -1, 0), jnp.moveaxis(seen.root, -1, 0)
-        whitened = prior.cross(flat, Z) @ basis.factor.inverse_upper
+        whitened = _whitened(basis, flat) if whitened is None else whitened
         return Blocks(
             # Whitening loses more digits than a plain sum of this many terms would.
             noisy(jax.vmap(prior.gram, out_axes=1)(X), root, 16 * (X.shape[1] + len(Z))),
@@ -60,6 +64,20 @@ class Filtered(eqx.Module):
     w: Float[Array, "L B M"]
     r: Float[Array, "L B"]
     d: Float[Array, "L B"]
+
+
+def _whitened(basis: Basis, X: Float[Array, "N D"]) -> Float[Array, "L N M"]:
+    return basis.sparse.prior.cross(X, basis.sparse.Z) @ basis.factor.inverse_upper
+
+
+def features(basis: Basis, X: Float[Array, "N D"], index: Array) -> Float[Array, "L N M"] | None:
+    """Every row's, if the blocks at `index` would compute each many times and there is room."""
+    entries = len(X) * basis.factor.upper.size // len(basis.sparse.Z)
+    return _whitened(basis, X) if 3 * len(X) < index.size and entries <= _MOST_FEATURES else None
+
+
+def features_at(features: Float[Array, "L N M"] | None, index: Array) -> Array | None:
+    return None if features is None else features[:, index]
 
 
 def chunk_size(num_neighbours: int, sparse: SparseModel) -> int:
@@ -94,17 +112,19 @@ def tie(
     seen: Observations,
     index: Array,
     weight: Array,
+    known: Array | None,
     *,
     errors_at: Array | None = None,
     keep_whiteners: bool = False,
 ) -> tuple[tuple[Array, Sites], PyTree]:
     """The blocks' log density at `v = 0`, and their sites on `v`.
 
-    For each block it can also give its whitener, or its squared error at `v = errors_at` and its `d`.
+    `known` is what `features` gave. For each block it can also give its whitener, or its squared
+    error at `v = errors_at` and its `d`.
     """
 
     def visit(weight: Array, index: Array) -> tuple:
-        blocks = Blocks.of(basis, X[index], gather(seen, index))
+        blocks = Blocks.of(basis, X[index], gather(seen, index), features_at(known, index))
         whitener = blocks.whitener() if keep_whiteners else None
         rows = blocks.filtered(whitener)
         pulled = rows.w * (weight / rows.d)[..., None]
@@ -122,7 +142,7 @@ def tie(
 
 def evidence(sparse: SparseModel, rows: Rows, index: Array, weight: Array) -> Float[Array, ""]:
     """As `dense.evidence`, from the blocks at `index`, each counted `weight` times."""
-    return _evidence(factorise(sparse), rows, index, weight)[0]
+    return _evidence(factorise(sparse), rows, index, weight, None)[0]
 
 
 def _own_remainders(basis: Basis, rows: Rows, index: Array, weight: Array) -> Array:
@@ -130,28 +150,32 @@ def _own_remainders(basis: Basis, rows: Rows, index: Array, weight: Array) -> Ar
     return weight @ remainders(basis.sparse.likelihood, own)
 
 
-def _evidence(basis: Basis, rows: Rows, index: Array, weight: Array) -> tuple:
+def _evidence(basis: Basis, rows: Rows, index: Array, weight: Array, known: Array | None) -> tuple:
     seen = observe(basis.sparse.likelihood, rows)
-    (value, sites), whiteners = tie(basis, rows.X, seen, index, weight, keep_whiteners=True)
+    (value, sites), whiteners = tie(basis, rows.X, seen, index, weight, known, keep_whiteners=True)
     value += sites.log_normaliser() + _own_remainders(basis, rows, index, weight)
     return value, sites.posterior(), whiteners
 
 
 def evidence_and_gradient(sparse: SparseModel, rows: Rows, index: Array, weight: Array) -> tuple:
     """`evidence`, its gradient and the mean of `v`. Autodiff sees no block's factorisation."""
-    basis, pull_basis = eqx.filter_vjp(factorise, sparse)
-    value, posterior, whiteners = _evidence(basis, rows, index, weight)
+
+    def shared(sparse: SparseModel) -> tuple:
+        return (basis := factorise(sparse)), features(basis, rows.X, index)
+
+    (basis, known), pull_shared = eqx.filter_vjp(shared, sparse)
+    value, posterior, whiteners = _evidence(basis, rows, index, weight, known)
     mean, covariance = posterior.mean[:, None], posterior.covariance
 
     def visit(weight: Array, index: Array, whitener: Array) -> tuple:
-        def blocks_of(basis: Basis) -> Blocks:
+        def blocks_of(basis: Basis, whitened: Array | None) -> Blocks:
             members = jax.tree.map(lambda array: array[index.ravel()], rows)
             seen = observe(basis.sparse.likelihood, members)
             target, root = (part.reshape(*index.shape, -1) for part in (seen.target, seen.root))
             seen = Observations(target, root * (index >= 0)[..., None])
-            return Blocks.of(basis, rows.X[index], seen)
+            return Blocks.of(basis, rows.X[index], seen, whitened)
 
-        blocks, pull = eqx.filter_vjp(blocks_of, basis)
+        blocks, pull = eqx.filter_vjp(blocks_of, basis, features_at(known, index))
         whitener, W = whitener.swapaxes(0, 1), blocks.whitened
         own = blocks.filtered(whitener)
         u, w, d = own.u, own.w, own.d[..., None]
@@ -165,8 +189,13 @@ def evidence_and_gradient(sparse: SparseModel, rows: Rows, index: Array, weight:
         t = share * ((misfit / d - 1) * u / 2 + z)
         along = jnp.sum(t[..., None] * W, axis=-2) + share * h
         by_whitened = -u[..., None] * along[:, :, None] - t[..., None] * w[:, :, None]
-        return pull(Blocks(u[..., None] * t[:, :, None], by_whitened, -share * error * u))[0], None
+        by_blocks = Blocks(u[..., None] * t[:, :, None], by_whitened, -share * error * u)
+        by_basis, by_own = pull(by_blocks)
+        return (
+            by_basis,
+            None if known is None else jnp.zeros_like(known).at[:, index].add(by_own),
+        ), None
 
-    gradient = _over_blocks(visit, basis, index, weight, whiteners)[0]
+    gradient, by_known = _over_blocks(visit, basis, index, weight, whiteners)[0]
     rest = eqx.filter_grad(_own_remainders)(basis, rows, index, weight)
-    return value, pull_basis(jax.tree.map(jnp.add, gradient, rest))[0], posterior.mean
+    return value, pull_shared((jax.tree.map(jnp.add, gradient, rest), by_known))[0], posterior.mean

@@ -71,9 +71,13 @@ class LocalProjection(Projection):
 
 
 def project(
-    basis: Basis, X: Float[Array, "T D"], seen: Observations, rows: Rows
+    basis: Basis,
+    X: Float[Array, "T D"],
+    seen: Observations,
+    rows: Rows,
+    whitened: Array | None = None,
 ) -> LocalProjection:
-    """At `rows`, whose state is the index of their neighbours in `X`."""
+    """At `rows`, whose state is the index of their neighbours in `X`. See `Blocks.of`."""
     sparse, index = basis.sparse, rows.state
     mean, variance = sparse.mean(rows.X), sparse.prior.variance(rows.X)
     # The row joins its block as an observation at the prior mean, whose noise is then removed.
@@ -83,7 +87,7 @@ def project(
     seen = jax.tree.map(
         lambda a, b: jnp.hstack([a, b[:, None]]), conditional.gather(seen, index), own
     )
-    blocks = Blocks.of(basis, inputs, seen)
+    blocks = Blocks.of(basis, inputs, seen, whitened)
     found = blocks.filtered()
     u, whitened = found.u * unit[..., None], (found.w * unit[..., None]).mT
     weights, residual = u * jnp.moveaxis(seen.root, -1, 0), (found.d - 1) * unit**2
@@ -94,13 +98,19 @@ def project(
 
 
 def cavities(
-    basis: Basis, posterior: Posterior, X: Float[Array, "N D"], seen: Observations, index: Array
+    basis: Basis,
+    posterior: Posterior,
+    X: Float[Array, "N D"],
+    seen: Observations,
+    index: Array,
+    known: Array | None,
 ) -> tuple[Array, Array]:
     """Each row's latent mean and variance `(N, L)` without itself. `index` is of other rows."""
 
     def visit(rows: Rows) -> tuple:
-        own_index, own = rows.state
-        projection = project(basis, X, seen, rows.with_state(own_index))
+        block, own = rows.state
+        whitened = conditional.features_at(known, block)
+        projection = project(basis, X, seen, rows.with_state(block[:, :-1]), whitened)
         mean, residual = posterior.mean_at(projection), jnp.maximum(projection.residual, 0.0)
         explained = jnp.sum(posterior.spread(projection) ** 2, axis=-2)
         # The row has also reached q(v), as this observation of it.
@@ -110,7 +120,8 @@ def cavities(
         return None, (mean.T, (residual + explained).T)
 
     chunk = conditional.chunk_size(index.shape[1], basis.sparse)
-    return sum_rows(visit, Rows.at(X).with_state((index, seen)), chunk)[1]
+    blocks = jnp.column_stack([index, jnp.arange(len(X), dtype=index.dtype)])
+    return sum_rows(visit, Rows.at(X).with_state((blocks, seen)), chunk)[1]
 
 
 class LocalBasis(Basis):

@@ -176,7 +176,8 @@ class AbstractGP(BaseEstimator, AbstractSaved):
         if is_later := self.__sklearn_is_fitted__():
             encoding = self.encoding_.extended(table)
         else:
-            encoding = Encoding(describe(table, counts, self.periods))
+            may_log = self.kernel is None and self.method != "inducing"
+            encoding = Encoding(describe(table, counts, self.periods, may_log))
         rows = Rows(encoding.unscaled(table), y, weights, counts, *given)
         if is_later:
             self._absorb(encoding, rows)

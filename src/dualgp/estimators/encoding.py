@@ -1,4 +1,4 @@
-"""The model's inputs: standardised numbers, cycles on circles, marks for gaps, and levels."""
+"""The model's inputs: standardised numbers, their logs and cycles, marks for gaps, and levels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ from dualgp.estimators.table import Scaling
 
 DAY = 86_400.0
 _CALENDAR = {"day": DAY, "week": 7 * DAY, "year": 365.2425 * DAY}
+_LEAST_DISTINCT, _CLEARLY = 20, 0.15  # Values, and nats a row.
 _NEW = -1  # The codes of levels that training did not see count down from here.
 
 
@@ -26,6 +27,7 @@ class Column:
         periods: Of its cycles, in its own units, or in seconds for a time.
         levels: In the order of their codes, with `None` for a missing one. Numbers have none.
         has_gaps: Whether a column of numbers or times had any missing.
+        log: If it has a long upper tail, the `asinh` that it also enters by: see `_log_scale`.
     """
 
     name: str | int
@@ -34,9 +36,12 @@ class Column:
     periods: tuple[float, ...] = ()
     levels: tuple | None = None
     has_gaps: bool = False
+    log: tuple[float, float, float, float] | None = None
 
     @staticmethod
-    def of(values: Values, counts: np.ndarray, periods: tuple[float, ...]) -> "Column":
+    def of(
+        values: Values, counts: np.ndarray, periods: tuple[float, ...], may_log: bool
+    ) -> "Column":
         """From the rows that have any of the `counts`."""
         entries, is_missing = values.entries[counts > 0], values.is_missing[counts > 0]
         if values.has_levels:
@@ -44,7 +49,11 @@ class Column:
         if values.kind in ("dates", "zoned dates"):
             periods = (*_shown(entries[~is_missing]), *periods)
         periods = tuple(dict.fromkeys(periods))
-        return Column(values.name, values.kind, values.zone, periods, None, bool(is_missing.any()))
+        may_log = may_log and values.kind in ("numbers", "durations") and not periods
+        log = _log_scale(entries[~is_missing], counts[counts > 0][~is_missing]) if may_log else None
+        return Column(
+            values.name, values.kind, values.zone, periods, None, bool(is_missing.any()), log
+        )
 
     def with_levels_of(self, entries: np.ndarray) -> "Column":
         if self.levels is None:
@@ -82,7 +91,26 @@ def _shown(times: Float[np.ndarray, " N"]) -> list[float]:
     return [p for p in _CALENDAR.values() if gaps.sum() >= 1.9 * p and 2.1 * gaps.min() < p]
 
 
-def describe(table: list[Values], counts: np.ndarray, periods: object) -> tuple[Column, ...]:
+def _log_scale(entries: np.ndarray, counts: np.ndarray) -> tuple[float, float, float, float] | None:
+    """The origin and unit within an `asinh`, and the centre and spread of what it gives.
+
+    There is one only if that is clearly nearer to normal, by the likelihood of Box and Cox (1964).
+    """
+    distinct, places = np.unique(entries, return_inverse=True)
+    if len(distinct) < _LEAST_DISTINCT:
+        return None
+    excess, weights = distinct - distinct[0], np.bincount(places, counts)
+    unit = np.quantile(excess[1:], 0.5, weights=weights[1:], method="inverted_cdf") / 8
+    before, after = (Scaling.of(each, weights) for each in (excess, np.arcsinh(excess / unit)))
+    slope = -np.average(np.log(np.hypot(excess, unit)), weights=weights)
+    if not np.log(before.spread / after.spread) + slope > _CLEARLY or np.isinf(before.spread):
+        return None
+    return float(distinct[0]), float(unit), float(after.centre), float(after.spread)
+
+
+def describe(
+    table: list[Values], counts: np.ndarray, periods: object, may_log: bool
+) -> tuple[Column, ...]:
     """`periods` is the estimators' argument."""
     if not isinstance(periods := {} if periods is None else periods, Mapping):
         raise ValueError(f"periods must be a dict such as {{'t': 7}}, but got {periods!r}.")
@@ -96,7 +124,7 @@ def describe(table: list[Values], counts: np.ndarray, periods: object) -> tuple[
             raise ValueError(f"periods[{name!r}] must be positive and finite, but got {lengths}.")
         unit = 1.0 if table[places[name]].kind == "numbers" else DAY
         given[places[name]] = tuple((unit * lengths).tolist())
-    return tuple(Column.of(v, counts, own) for v, own in zip(table, given, strict=True))
+    return tuple(Column.of(v, counts, own, may_log) for v, own in zip(table, given, strict=True))
 
 
 @dataclass(frozen=True)
@@ -117,12 +145,6 @@ class Encoding:
         return [column for column in self.columns if column.levels is not None]
 
     @property
-    def cycles(self) -> list[tuple[int, int]]:
-        """For each: the position of its own column, and that of its cosine. Its sine is next."""
-        owners = [i for i, column in enumerate(self.numbers) for _ in column.periods]
-        return [(own, len(self.numbers) + 2 * i) for i, own in enumerate(owners)]
-
-    @property
     def num_continuous(self) -> int:
         return len(self.names) - len(self.categories)
 
@@ -137,8 +159,9 @@ class Encoding:
             for part in ("cos", "sin")
         ]
         levels = [str(column.name) for column in self.categories]
+        logs = [f"{column.name} (log)" for column in self.numbers if column.log]
         gaps = [f"{column.name} (missing)" for column in self.numbers if column.has_gaps]
-        return [*(str(column.name) for column in self.numbers), *cycles, *gaps, *levels]
+        return [*(str(column.name) for column in self.numbers), *logs, *cycles, *gaps, *levels]
 
     def extended(self, table: list[Values]) -> "Encoding":
         """With codes of their own for the new levels in `table`."""
@@ -148,7 +171,7 @@ class Encoding:
 
     def unscaled(self, table: list[Values]) -> Float[np.ndarray, "N D"]:
         """The inputs, but with numbers in their own units, and NaN where they are missing."""
-        numbers, cycles, levels, gaps = [], [], [], []
+        numbers, logs, cycles, levels, gaps = [], [], [], [], []
         for column, values in zip(self.columns, table, strict=True):
             values = column.matched(values)
             if column.levels is not None:
@@ -156,10 +179,15 @@ class Encoding:
                 continue
             numbers.append(values.entries)
             gaps += [values.is_missing] if column.has_gaps else []
+            if column.log is not None:
+                origin, unit, centre, spread = column.log
+                logs.append(
+                    np.nan_to_num((np.arcsinh((values.entries - origin) / unit) - centre) / spread)
+                )
             for period in column.periods:
                 angle = 2 * np.pi * (values.clock(column.zone) % period / period)
                 cycles += [np.nan_to_num(np.cos(angle)), np.nan_to_num(np.sin(angle))]
-        return np.column_stack([*numbers, *cycles, *gaps, *levels]).astype(float, copy=False)
+        return np.column_stack([*numbers, *logs, *cycles, *gaps, *levels]).astype(float, copy=False)
 
     def scaled(self, X: Float[np.ndarray, "N D"], scaling: Scaling) -> Float[np.ndarray, "N D"]:
         count = len(self.numbers)

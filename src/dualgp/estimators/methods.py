@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, cast
 
 import jax
 import numpy as np
@@ -26,8 +26,11 @@ from dualgp.likelihoods import AbstractLikelihood
 from dualgp.prediction.fitted import AbstractFittedModel
 from dualgp.row_posteriors import ExactPosterior
 from dualgp.training import Progress, fit_exact, fit_neighbours
+from dualgp.training.endings import SHORT_RUN
 from dualgp.training.monitor import Monitor
+from dualgp.training.resolution import signs_of_too_few, warn_if_too_few
 from dualgp.training.row_fitting import train_neighbours
+from dualgp.variational_families import AbstractVariationalFamily as Family
 from dualgp.variational_families import DualVariationalGaussian
 
 type Method = Literal["exact", "neighbours", "inducing"]
@@ -77,8 +80,12 @@ class Job:
         ):
             return self.inducing()
         if not self.likelihood.is_gaussian:
-            small = self.inducing()
-            return small if self.is_stopped else self._better(small, self.neighbours())
+            # Its neighbours cost several times more, so they wait for a sign that they are needed.
+            small = self._with_inducing()
+            if self.is_stopped or not signs_of_too_few(cast(Family, small.model), self.data):
+                return small
+            large = self.neighbours()
+            return large if self.is_stopped else self._better(small, large)
         fit, found = self._with_neighbours()
         # What even neighbours leave unexplained, inducing inputs alone would leave too.
         cost = fit.error_bars.gain + np.mean(np.log(found.inflation)) / 2
@@ -109,6 +116,12 @@ class Job:
         return self._with_neighbours()[0]
 
     def inducing(self) -> Fit:
+        fit = self._with_inducing()
+        is_long = self.num_iters is None or self.num_iters >= SHORT_RUN
+        warn_if_too_few(cast(Family, fit.model), self.data, is_long and not self.is_stopped)
+        return fit
+
+    def _with_inducing(self) -> Fit:
         if self.data.noise_stddev is not None:
             raise ValueError(
                 "noise_stddev needs a model that holds its rows: method='exact' or 'neighbours'."
@@ -144,7 +157,9 @@ class Job:
     def _with_neighbours(self) -> tuple[Fit, Innovations]:
         host = Neighbourhoods(self.data, _NEIGHBOURS, self.num_inducing or _WITH_NEIGHBOURS)
         monitor = Monitor(None, 10, False, self._callback, None, None, None)
-        q, history = train_neighbours(self._start(), host, TOL, self.num_iters, True, monitor)
+        # At fixed sites a round shows only a part of what there is to gain.
+        tolerance = 4e-3 if self.likelihood.is_gaussian else 2e-3
+        q, history = train_neighbours(self._start(), host, tolerance, self.num_iters, True, monitor)
         fit, found = Fit("neighbours", q, np.asarray(history)), host.innovations()
         if self.likelihood.is_gaussian:
             fit.error_bars = self._error_bars(q, found)
@@ -176,9 +191,6 @@ class Job:
         own = np.asarray((noise + known) / data.weights)[found.order]
         variances = (found.inflation - 1) * own + noise
         return ErrorBars.chosen(found.errors, variances, placed(q, self._X[found.order]))
-
-
-TOL = 1e-3
 
 
 def placed(q: AbstractFittedModel, X: np.ndarray) -> np.ndarray:

@@ -39,7 +39,12 @@ def prior_for(given: Given, encoding: Encoding, *, keeps_rows: bool) -> Prior:
     width, count = len(encoding.names), encoding.num_continuous
     levels, parts = range(count, width), []
     if isinstance(given, AbstractKernel):
-        parts = [given if count == width else kernels.Sum([given], active_dims=range(count))]
+        own = range(len(encoding.numbers))
+        parts = (
+            [given if len(own) == width else kernels.Sum([given], active_dims=own)] if own else []
+        )
+        if extra := range(len(own), count):
+            parts.append(default_kernel(kernels.RBF, len(extra), active_dims=extra))
     elif count:
         kinds = [given or kernels.RBF, *[kernels.Matern12] * (keeps_rows and given is None)]
         parts = [
@@ -54,12 +59,11 @@ def prior_for(given: Given, encoding: Encoding, *, keeps_rows: bool) -> Prior:
         i for i, c in zip(levels, encoding.categories, strict=True) if len(c.levels or ()) > _FEW
     ]:
         parts.append(default_kernel(kernels.Categorical, len(many), active_dims=many))
-    for _, cosine in encoding.cycles if CYC else ():
-        parts.append(default_kernel(kernels.Matern52, 2, active_dims=[cosine, cosine + 1]))
+    # A trend of its own, without which a forecast falls back to the mean as the detail fades.
+    times = [i for i, c in enumerate(encoding.numbers) if c.periods or "dates" in c.kind]
+    if times and not isinstance(given, AbstractKernel):
+        parts.append(default_kernel(kernels.Matern32, len(times), active_dims=times))
     return Prior(_summed(parts), Constant())
-
-
-CYC = True
 
 
 def default_kernel(kind: Callable, num_columns: int, **options: object) -> AbstractKernel:

@@ -14,8 +14,6 @@ from dualgp._numerics.arrays import bucket_size
 from dualgp.natural_gradients.step import natural_gradient_step, partition_variational
 from dualgp.objectives.bounds import elbo, tight_elbo
 from dualgp.training import Progress, TrainingDiverged, fit_lbfgs, fit_natgrads, unit_free
-from dualgp.training.endings import SHORT_RUN
-from dualgp.training.resolution import warn_if_too_few
 from dualgp.variational_families.base import AbstractVariationalFamily as Family
 
 _MOST_FOR_LBFGS = 2048  # Rows times latent functions. Beyond it, mini-batches get there sooner.
@@ -24,21 +22,9 @@ _ENOUGH_GAIN = 0.01  # Nats a row, from one window to the next.
 _MOST_AVERAGED = 65_536  # About how many rows the sites remember once their rate has decayed.
 
 
+@in_stages()
 def train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Callable) -> tuple:
     """`report(progress, history)` is called now and then, and stops training by returning True."""
-    stops = [False]
-
-    def is_stopped(progress: Progress, history: np.ndarray) -> bool:
-        stops.append(report(progress, history))
-        return stops[-1]
-
-    with in_stages():
-        q, history = _train(q, data, num_iters, seed, is_stopped)
-    warn_if_too_few(q, data, not stops[-1] and (num_iters is None or num_iters >= SHORT_RUN))
-    return q, history
-
-
-def _train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Callable) -> tuple:
     likelihood, padded = q.likelihood, data.padded(shared_size(data.n))
     bound = tight_elbo if likelihood.is_gaussian else elbo
     options: dict = {"train_data": padded, "objective": lambda q, d: -bound(q, d), "verbose": False}

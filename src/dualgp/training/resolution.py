@@ -49,17 +49,21 @@ def warn_if_too_few(q: AbstractVariationalFamily, data: Dataset, has_settled: bo
     """`q` has been trained on `data`, or on more rows like them."""
     if data.n <= q.num_inducing:
         return
-    with one_blas_thread(), np.errstate(all="ignore"):
-        if not has_settled:  # Its errors say nothing yet, but a longer fit must not compile.
+    if not has_settled:  # Its errors say nothing yet, but a longer fit must not compile.
+        with one_blas_thread():
             _evaluated(q, data.on_host().take(np.zeros(2 * _PAIRS, int)))
-            return
-        evidence = _evidence(q, data.on_host())
-    if evidence:
+    elif evidence := signs_of_too_few(q, data):
         warn(
             f"The {q.num_inducing} inducing inputs are too few for these data: {evidence}. "
             "Use more inducing inputs, or dualgp.fit_neighbours, which keeps fine detail.",
             TooFewInducingWarning,
         )
+
+
+def signs_of_too_few(q: AbstractVariationalFamily, data: Dataset) -> str | None:
+    """In words, if a fit that has settled shows any."""
+    with one_blas_thread(), np.errstate(all="ignore"):
+        return _evidence(q, data.on_host())
 
 
 def _evidence(q: AbstractVariationalFamily, data: Dataset) -> str | None:

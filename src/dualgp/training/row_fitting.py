@@ -21,7 +21,7 @@ from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
 from dualgp.training.fitting import as_tolerance, until_level
 from dualgp.training.monitor import Callback, Monitor
 from dualgp.training.sources.batches import all_rows
-from dualgp.training.steps.coordinates import Coordinates
+from dualgp.training.steps.coordinates import Coordinates, trainable
 from dualgp.training.steps.rows import ExactStep, NeighbourStep
 from dualgp.variational_families import DualVariationalGaussian
 
@@ -157,7 +157,8 @@ def train_neighbours(
         model = rewrap(model)
         return host.posterior(model, host.first_round(model)), jax.device_put(np.zeros(0))
     coordinates = _coordinates(model, data, keep_given)
-    solver = RoundSolver(host.first_round(coordinates.start.model))
+    size = sum(leaf.size for leaf in jax.tree.leaves(trainable(coordinates.start, False)))
+    solver = RoundSolver(host.first_round(coordinates.start.model, num_params=size))
     step = NeighbourStep(NEGATIVE_ELBO, None, coordinates, solver, tolerance, data.n, data, host)
     return until_level("fit_neighbours", step, all_rows(data, monitor.devices), num_iters, monitor)
 

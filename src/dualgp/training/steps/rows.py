@@ -1,6 +1,7 @@
 """L-BFGS for the models that keep a site on each row."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
@@ -15,6 +16,7 @@ from dualgp.row_posteriors import ExactPosterior
 from dualgp.training.steps.lbfgs import LBFGSState, LBFGSStep, restarted
 
 _TRIALS_A_ROUND = 8
+_MOMENTUM = 0.7
 
 
 class ExactStep(LBFGSStep):
@@ -49,8 +51,11 @@ class NeighbourStep(ExactStep):
         count = self.data.n if weights is None else weights.sum()
         model, enough = _joint_model(self.fixed(), state), float(self.tolerance * count)
         last = state.best.warm_start
-        if fresh := self.host.next_round(model, last, losses[np.isfinite(losses)], enough):
-            return restarted(eqx.tree_at(lambda state: state.best.warm_start, state, fresh))
+        onward = _carried_on(state)
+        ahead = _joint_model(self.fixed(), onward)
+        own = losses[np.isfinite(losses)]
+        if fresh := self.host.next_round(ahead, onward.best.warm_start, own, enough):
+            return restarted(eqx.tree_at(lambda state: state.best.warm_start, onward, fresh))
         if (audit := self.host.audit(model, last)) is None:
             return None
         # Noise that has vanished has no gradient to bring it back, so it starts again.
@@ -66,6 +71,17 @@ class NeighbourStep(ExactStep):
         assert self.host is not None
         model = _joint_model(self.fixed(), state)
         return self.host.posterior(model, state.best.warm_start)
+
+
+def _carried_on(state: LBFGSState) -> LBFGSState:
+    """Sites that are held fixed hold the hyperparameters back, so rounds are given momentum."""
+    best = state.best
+    if best.warm_start.previous is None:
+        return state
+    move = np.nan_to_num(np.asarray(best.params) - np.asarray(best.warm_start.previous))
+    params = jax.device_put(np.asarray(best.params) + _MOMENTUM * move.clip(-1.0, 1.0))
+    where = lambda s: (s.best.params, s.best.warm_start.previous)  # noqa: E731
+    return eqx.tree_at(where, state, (params, best.params))
 
 
 @compiled
