@@ -5,8 +5,6 @@ missing values their cost does not grow with the data. They return NumPy arrays.
 """
 
 import collections
-from collections.abc import Sequence
-
 import jax
 import numpy as np
 import paramax
@@ -102,10 +100,10 @@ def greedy_variance(
         return rows[_greedy_pivots(rows, count, kernel, rng)]
 
 
-def centres_in(points: Matrix, X: Matrix, count: int, levels: Sequence[int] = ()) -> Matrix:
+def centres_in(points: Matrix, X: Matrix, count: int, has_levels: bool = False) -> Matrix:
     """The means of `count` clusters of the rows of `X`, which are found among their `points`.
 
-    The mean of some levels is no level, so those columns are taken from the most central row.
+    The mean of some levels is no level, so if `X` has any, a row stands for each cluster.
     """
     if count == 0 or len(X) <= count:
         return X[:count]
@@ -114,11 +112,9 @@ def centres_in(points: Matrix, X: Matrix, count: int, levels: Sequence[int] = ()
     joined, weights = np.hstack([(X - X[0]) / unit, points - points[0]]), np.ones(len(X))
     with one_blas_thread():
         seeds = _seeds(joined, weights, count, _generator(None))
-        means = _lloyd(joined, weights, joined[seeds])
-        central = np.argmax(means @ joined.T - np.sum(joined**2, axis=1) / 2, axis=1)
-    centres = X[0] + unit * means[:, : X.shape[1]]
-    centres[:, list(levels)] = X[np.ix_(central, list(levels))]
-    return centres
+        if has_levels:
+            return X[seeds]
+        return X[0] + unit * _lloyd(joined, weights, joined[seeds])[:, : X.shape[1]]
 
 
 def _greedy_pivots(

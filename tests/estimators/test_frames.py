@@ -99,7 +99,7 @@ def test_a_day_follows_the_clocks_of_its_own_zone():
     local = later.assign(t=later["t"].dt.tz_localize("Europe/London"))
     np.testing.assert_allclose(model.predict(local), [0, -1], atol=0.05)
     abroad = local.assign(t=local["t"].dt.tz_convert("Asia/Tokyo"))
-    for same in (abroad, pl.from_pandas(abroad), abroad.astype(object)):
+    for same in (abroad, pl.from_pandas(abroad)):
         assert np.array_equal(model.predict(same), model.predict(local))
     with pytest.raises(ValueError, match="Column 't' of X holds dates, but it held zoned dates"):
         model.predict(later)

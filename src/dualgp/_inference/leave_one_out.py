@@ -11,7 +11,7 @@ from dualgp._data.row_sums import Rows
 from dualgp._local import conditional, dense, neighbours
 from dualgp._local.neighbours import LocalBasis
 from dualgp._local.observations import without_site
-from dualgp._local.search import Space
+from dualgp._local.search import GroupedSpace
 from dualgp._numerics.arrays import is_traced
 from dualgp._numerics.jit import compiled
 from dualgp._sparse.basis import Basis, Design, Projection
@@ -59,7 +59,8 @@ def leave_one_out(q: AbstractFittedModel, data: Dataset) -> Predictive:
             raise ValueError(
                 "leave_one_out searches for neighbours on the host: call it outside jit."
             )
-        others = Space(np.asarray(given.basis.points)).others(min(given.basis.count, data.n - 1))
+        space = GroupedSpace(np.asarray(given.basis.points), given.basis.num_groups)
+        others = space.others(min(given.basis.count, data.n - 1))
         mean, variance = _of_neighbours(given.basis, given.posterior, others)
     else:
         mean, variance = _of_family(given.basis, given.posterior, data)

@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from dualgp._local.neighbours import coordinates, reference_rows
-from dualgp._local.search import Space
+from dualgp._local.neighbours import coordinates, groups_of, reference_rows
+from dualgp._local.search import GroupedSpace
 from dualgp.gps import Prior
 from dualgp.inducing import centres_in
 
@@ -45,12 +45,15 @@ class Layout:
 
     def __init__(self, prior: Prior, X: np.ndarray, order: np.ndarray):
         self.X, self.order = X, order
-        self.levels = sorted({i for k in prior.kernels for i in k._levels(X.shape[1])})
-        self.space = Space(np.asarray(coordinates(prior, reference_rows(X), X))[order])
+        self.has_levels = any(kernel._levels(X.shape[1]) for kernel in prior.kernels)
+        points = np.asarray(coordinates(prior, reference_rows(X), X))[order]
+        self.space = GroupedSpace(points, len(groups_of(prior.kernels, X.shape[1])))
 
     def inducing_inputs(self, count: int) -> Float[np.ndarray, "M D"]:
         sample = slice(max(_CLUSTERED_ROWS, 4 * count))
-        return centres_in(self.space.points[sample], self.X[self.order[sample]], count, self.levels)
+        return centres_in(
+            self.space.points[sample], self.X[self.order[sample]], count, self.has_levels
+        )
 
     def blocks(self, ranks: Int[np.ndarray, " S"], count: int) -> Int[np.ndarray, "S n"]:
         """For the rows at `ranks`: their nearest earlier rows, and then themselves."""

@@ -16,14 +16,16 @@ from dualgp._data.row_sums import Rows, sum_rows
 from dualgp._local import conditional
 from dualgp._local.conditional import Blocks
 from dualgp._local.observations import Observations, without_site
-from dualgp._local.search import Space
+from dualgp._local.search import GroupedSpace
 from dualgp._numerics.arrays import AnyArray, is_tracing, spread_over
 from dualgp._sparse.basis import Basis, Projection
 from dualgp._sparse.posterior import Posterior
 from dualgp.gps import Prior
+from dualgp.kernels import AbstractKernel, Categorical, Sum
 
 _REFERENCE_ROWS = 64
-_spaces: collections.OrderedDict[tuple, Space] = collections.OrderedDict()
+_MOST_GROUPS = 4  # With more, each would get too few of the neighbours.
+_spaces: collections.OrderedDict[tuple, GroupedSpace] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
@@ -34,23 +36,47 @@ def reference_rows(X: AnyArray) -> AnyArray:
     return X[order[spread_over(len(X), _REFERENCE_ROWS)]]
 
 
+def _split(kernel: AbstractKernel, num_columns: int) -> tuple[AbstractKernel, list[int]]:
+    """A sum without its offsets for levels, and the columns of those levels."""
+    if isinstance(kernel, Sum):
+        rest = tuple(part for part in kernel.kernels if not isinstance(part, Categorical))
+        offsets = tuple(part for part in kernel.kernels if isinstance(part, Categorical))
+        if (
+            rest
+            and 0
+            < len(own := kernel._replace(kernels=offsets)._levels(num_columns))
+            <= _MOST_GROUPS
+        ):
+            return kernel._replace(kernels=rest), own
+    return kernel, []
+
+
+def groups_of(kernels: tuple, num_columns: int) -> list[int]:
+    return sorted({column for kernel in kernels for column in _split(kernel, num_columns)[1]})
+
+
 def coordinates(prior: Prior, reference: AnyArray, X: AnyArray) -> Array:
-    """Points whose distances follow those of the kernels."""
+    """Points whose distances follow those of the kernels, and then the columns of `groups_of`."""
     return RowMap(_coordinates, (prior.kernels, reference), 2**14)(X)
 
 
 def _coordinates(state: tuple, X: Array) -> Array:
     kernels, reference = state
-    parts = [kernel._place(*map(kernel._select, (X, reference))) for kernel in kernels]
-    points = jnp.hstack(parts)
-    return points if points.shape[1] else jnp.zeros((len(X), 1))
+    rests = (_split(kernel, X.shape[1])[0] for kernel in kernels)
+    points = jnp.hstack([rest._place(*map(rest._select, (X, reference))) for rest in rests])
+    points = points if points.shape[1] else jnp.zeros((len(X), 1))
+    return jnp.hstack([points, X[:, np.array(groups_of(kernels, X.shape[1]), int)]])
 
 
-def _nearest(count: int, points: AnyArray, mark: AnyArray, queries: AnyArray) -> np.ndarray:
+def _nearest(
+    count: int, num_groups: int, points: AnyArray, mark: AnyArray, queries: AnyArray
+) -> np.ndarray:
     """The last few trees are kept, by a checksum, because a compiled program cannot hold one."""
-    key, queries = (points.shape, np.asarray(mark).tobytes()), np.nan_to_num(queries)
+    key, queries = (points.shape, num_groups, np.asarray(mark).tobytes()), np.nan_to_num(queries)
     with _lock:
-        space = _spaces[key] = _spaces.pop(key) if key in _spaces else Space(np.array(points))
+        space = _spaces[key] = (
+            _spaces.pop(key) if key in _spaces else GroupedSpace(np.array(points), num_groups)
+        )
         if len(_spaces) > 4:
             _spaces.popitem(last=False)
     return space.nearest(queries, count)
@@ -153,12 +179,16 @@ class LocalBasis(Basis):
         return self.count
 
     @property
+    def num_groups(self) -> int:
+        return len(groups_of(self.sparse.prior.kernels, self.inputs.shape[1]))
+
+    @property
     def chunk(self) -> int:
         return conditional.chunk_size(self.num_neighbours, self.sparse)
 
     def locate(self, X: AnyArray) -> AnyArray:
         queries = coordinates(self.sparse.prior, self.reference, X)
-        search = functools.partial(_nearest, self.num_neighbours)
+        search = functools.partial(_nearest, self.num_neighbours, self.num_groups)
         if not is_tracing():
             return search(self.points, self.mark, queries)
         shape = jax.ShapeDtypeStruct((len(X), self.num_neighbours), np.int32)

@@ -88,5 +88,60 @@ class Space:
         return result
 
 
+class GroupedSpace:
+    """`Space`, for points whose last `num_groups` columns are levels that share an offset.
+
+    Rows of one level correlate however far apart they are, which no distance can express. So up to
+    half of the neighbours are the nearest of a point's own levels.
+    """
+
+    def __init__(self, points: Float[np.ndarray, "N E"], num_groups: int):
+        self.width = points.shape[1] - num_groups
+        self.points, self.levels = points[:, : self.width], points[:, self.width :]
+        self.whole, self.known = Space(self.points), [np.unique(own) for own in self.levels.T]
+        self.apart = 1 + 4 * np.linalg.norm(np.ptp(self.points, axis=0))
+        self.groups = [Space(self._within(i, points)) for i in range(num_groups)]
+
+    def nearest(self, queries: Float[np.ndarray, "Q E"], count: int) -> Int[np.ndarray, "Q K"]:
+        own = [
+            g.nearest(self._within(i, queries), self._share(count))
+            for i, g in enumerate(self.groups)
+        ]
+        return self._merged(
+            own, queries[:, self.width :], self.whole.nearest(queries[:, : self.width], count)
+        )
+
+    def others(self, count: int) -> Int[np.ndarray, "N K"]:
+        own = [group.others(self._share(count)) for group in self.groups]
+        return self._merged(own, self.levels, self.whole.others(count))
+
+    def earlier(self, rows: Int[np.ndarray, " Q"], count: int) -> Int[np.ndarray, "Q K"]:
+        own = [group.earlier(rows, self._share(count)) for group in self.groups]
+        return self._merged(own, self.levels[rows], self.whole.earlier(rows, count))
+
+    def _share(self, count: int) -> int:
+        return count // (2 * len(self.groups))
+
+    def _within(self, group: int, points: np.ndarray) -> np.ndarray:
+        """With each level moved well away from the others, and a few axes to order its rows."""
+        codes = np.searchsorted(self.known[group], points[:, self.width + group])
+        leading = self.whole._leading(points[:, : self.width])[:, : _MOST_AXES - 1]
+        return np.column_stack([self.apart * codes, leading])
+
+    def _merged(self, own: list[np.ndarray], levels: np.ndarray, near: np.ndarray) -> np.ndarray:
+        if not own:
+            return near
+        own = [
+            np.where(self.levels[index, i] == levels[:, i, None], index, -1)
+            for i, index in enumerate(own)
+        ]
+        index = np.hstack([*own, near])
+        order = np.argsort(index, axis=1, kind="stable")
+        repeats = np.diff(np.take_along_axis(index, order, axis=1), prepend=-1) == 0
+        np.put_along_axis(is_spare := np.empty_like(repeats), order, repeats, axis=1)
+        first = np.argsort(is_spare, axis=1, kind="stable")[:, : near.shape[1]]
+        return np.take_along_axis(np.where(is_spare, -1, index), first, axis=1)
+
+
 def _tree(points: np.ndarray) -> cKDTree:
     return cKDTree(points, leafsize=32, balanced_tree=False)

@@ -15,7 +15,7 @@ from dualgp._initialise.slots import unwrapped
 from dualgp._initialise.start import initialise
 from dualgp._local.dense import require_size
 from dualgp._local.layout import Layout
-from dualgp._local.neighbours import coordinates, reference_rows
+from dualgp._local.neighbours import coordinates, groups_of, reference_rows
 from dualgp._numerics.arrays import bucket_size
 from dualgp.estimators import doubt, models, placing, recipe
 from dualgp.estimators.encoding import Encoding
@@ -107,7 +107,7 @@ class Job:
         )
         fit = Fit("exact", q, np.asarray(history))
         if self.likelihood.is_gaussian and self.data.n <= doubt.MOST_ROWS:
-            fit.draws = doubt.draws(q, data, self.seed)
+            fit.draws = doubt.draws(q, data)
         elif self.likelihood.is_gaussian:
             fit.error_bars = self._error_bars(q, Innovations.of_exact(q, self.data.n))
         return fit
@@ -196,7 +196,8 @@ class Job:
 def placed(q: AbstractFittedModel, X: np.ndarray) -> np.ndarray:
     """Rows in the metric of a model that holds its own."""
     reference = reference_rows(np.asarray(jax.tree.leaves(q.inputs)[0]))  # type: ignore[attr-defined]
-    return np.asarray(coordinates(unwrapped(q.prior), reference, X))
+    points = np.asarray(coordinates(prior := unwrapped(q.prior), reference, X))
+    return points[:, : points.shape[1] - len(groups_of(prior.kernels, X.shape[1]))]
 
 
 def conditioned_on(fit: Fit, data: Dataset, may_change_method: bool) -> Fit:
@@ -221,5 +222,5 @@ def _is_small(num_rows: int, likelihood: AbstractLikelihood) -> bool:
 
 def _padded(data: Dataset) -> Dataset:
     """With weightless rows, to a size that the other folds of a table are likely to share."""
-    step = max(32, bucket_size(data.n) // 16)
-    return data.padded(-(-data.n // step) * step)
+    size = bucket_size(data.n)
+    return data.padded(size if size <= 256 else -(-data.n // 64) * 64)

@@ -130,7 +130,7 @@ def _converted(name: str | int, kind: Kind, entries: np.ndarray) -> Values:
     if kind == "text":
         return Values(name, kind, np.array([e if e is None else str(e) for e in entries], object))
     if kind == "zoned dates":
-        return Values(name, kind, np.array([e.timestamp() if e else np.nan for e in entries]))
+        raise TypeError("it holds times with zones as objects. Give it a frame's type for them.")
     if kind == "numbers":
         return Values(name, kind, np.array([np.nan if e is None else _number(e) for e in entries]))
     return _of_array(name, entries.astype("M8[us]" if kind == "dates" else "m8[us]"))

@@ -40,7 +40,7 @@ class GPRegressor(RegressorMixin, AbstractGP):
             see them as they are; or a likelihood to start from.
         periods: Cycles, by column: `{"t": 7}` or `{0: [24, 168]}`. A time's are in days.
         num_iters: Training iterations. By default it stops when the loss levels off.
-        random_state: Fixes the first inducing inputs, the order of batches and any draws.
+        random_state: Fixes the first inducing inputs and the order of batches.
         callback: Called with the partly fitted estimator now and then. `True` stops training.
 
     Attributes:

@@ -52,7 +52,7 @@ class Scaling:
         return (np.asarray(values) - self.centre) / self.spread
 
     def undo(self, values: ArrayLike) -> np.ndarray:
-        return self.centre + self.spread * np.asarray(values)
+        return np.asarray(self.centre + self.spread * np.asarray(values))
 
 
 def equal_rows(table: Float[np.ndarray, "N C"]) -> tuple[Int[np.ndarray, " N"], np.ndarray]:
