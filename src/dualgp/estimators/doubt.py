@@ -19,7 +19,7 @@ from dualgp.row_posteriors import ExactPosterior
 
 #: Up to here the draws take less time than the fit. Beyond, their spread adds little.
 MOST_ROWS = 64
-_DRAWS, _THINNING = 16, 100
+_DRAWS, _THINNING = 32, 100
 _TETHER = 4.0  # The deviation of a wide prior about the fit, for parameters that have no other.
 
 

@@ -137,7 +137,8 @@ class Job:
         return np.asarray(self.data.X)
 
     def _model(self, *, keeps_rows: bool) -> JointModel:
-        return models.prior_for(self.kernel, self.encoding, keeps_rows=keeps_rows) * self.likelihood
+        options = {"keeps_rows": keeps_rows, "is_gaussian": self.likelihood.is_gaussian}
+        return models.prior_for(self.kernel, self.encoding, **options) * self.likelihood
 
     def _tame(self) -> Dataset:
         X, count = self._X.copy(), len(self.encoding.numbers)

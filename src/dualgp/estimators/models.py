@@ -1,7 +1,7 @@
 """The estimators' prior, on the inputs that an `Encoding` gives."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -34,46 +34,63 @@ _FEW = 12  # Levels. More have too few rows each for a function of their own, an
 type Given = AbstractKernel | Callable | None
 
 
-def prior_for(given: Given, encoding: Encoding, *, keeps_rows: bool) -> Prior:
+def prior_for(given: Given, encoding: Encoding, *, keeps_rows: bool, is_gaussian: bool) -> Prior:
     """By default a smooth part and a rough one, unless inducing inputs alone must carry them."""
     width, count = len(encoding.names), encoding.num_continuous
     levels, parts = range(count, width), []
+
+    def part(kind: Callable, columns: Sequence[int], is_spare: bool = False) -> AbstractKernel:
+        dims = None if len(columns) == width else columns
+        if not (keeps_rows and is_gaussian):
+            return default_kernel(kind, len(columns), dims)
+        # Smooth functions with little noise need loose priors, and a spare part that can fade.
+        pooling = 5.0, float(np.clip(16 / width, 0.3, 4.0))
+        return default_kernel(kind, len(columns), dims, pooling, (-12.0 * is_spare, 8.0))
+
     if isinstance(given, AbstractKernel):
         own = range(len(encoding.numbers))
-        parts = (
-            [given if len(own) == width else kernels.Sum([given], active_dims=own)] if own else []
-        )
+        if own:
+            parts = [given if len(own) == width else kernels.Sum([given], active_dims=own)]
         if extra := range(len(own), count):
-            parts.append(default_kernel(kernels.RBF, len(extra), active_dims=extra))
+            parts.append(part(kernels.RBF, extra))
     elif count:
-        kinds = [given or kernels.RBF, *[kernels.Matern12] * (keeps_rows and given is None)]
-        parts = [
-            default_kernel(k, count, active_dims=range(count) if levels else None) for k in kinds
-        ]
+        parts = [part(given or kernels.RBF, range(count))]
+        if keeps_rows and given is None:
+            parts.append(part(kernels.Matern12, range(count), is_spare=True))
     if levels:
         # Each level has its own version of the function.
-        alike = default_kernel(kernels.Categorical, len(levels), active_dims=levels)
+        alike = part(kernels.Categorical, levels)
         unit = alike._replace(variance=paramax.non_trainable(PositiveReal(1.0)))
         parts = [_summed(parts) * unit if parts else alike]
-    if many := [
-        i for i, c in zip(levels, encoding.categories, strict=True) if len(c.levels or ()) > _FEW
-    ]:
-        parts.append(default_kernel(kernels.Categorical, len(many), active_dims=many))
+    sizes = [len(column.levels or ()) for column in encoding.categories]
+    if many := [i for i, size in zip(levels, sizes, strict=True) if size > _FEW]:
+        parts.append(part(kernels.Categorical, many))
     # A trend of its own, without which a forecast falls back to the mean as the detail fades.
     times = [i for i, c in enumerate(encoding.numbers) if c.periods or "dates" in c.kind]
     if times and not isinstance(given, AbstractKernel):
-        parts.append(default_kernel(kernels.Matern32, len(times), active_dims=times))
+        parts.append(part(kernels.Matern32, times))
     return Prior(_summed(parts), Constant())
 
 
-def default_kernel(kind: Callable, num_columns: int, **options: object) -> AbstractKernel:
-    """A lengthscale for each column. They are pooled, or a small table would overfit them."""
-    pooled = Pooled(math.log(usual_lengthscale(num_columns)), 2.0, 0.3)
-    start = np.ones(num_columns)
-    lengthscale = left_out(partial(PositiveReal, prior=pooled), start, "lengthscale")
-    # Its mode is 1, and it keeps the variance finite on separable classes.
-    variance = left_out(partial(PositiveReal, prior=LogNormal(4.0, 2.0)), 1.0, "variance")
-    return kind(lengthscale, variance, **options)
+def default_kernel(
+    kind: Callable,
+    num_columns: int,
+    active_dims: Sequence[int] | None = None,
+    pooling: tuple[float, float] = (2.0, 0.3),
+    log_variance: tuple[float, float] = (0.0, 2.0),
+) -> AbstractKernel:
+    """A lengthscale for each column. They are pooled, or a small, wide table would overfit them.
+
+    `log_variance` is the mode and the width of a prior that keeps it finite on separable classes.
+    """
+    pooled, (mode, stddev) = (
+        Pooled(math.log(usual_lengthscale(num_columns)), *pooling),
+        log_variance,
+    )
+    lengthscale = left_out(partial(PositiveReal, prior=pooled), np.ones(num_columns), "lengthscale")
+    wide = LogNormal(mode + stddev**2, stddev)
+    variance = left_out(partial(PositiveReal, prior=wide), 1.0, "variance")
+    return kind(lengthscale, variance, active_dims=active_dims)
 
 
 def lengthscales(prior: Prior, encoding: Encoding, scaling: Scaling) -> dict[str, dict[str, float]]:

@@ -245,8 +245,8 @@ class GPRegressor(RegressorMixin, AbstractGP):
 
     def _likelihoods(self) -> tuple[str, dict]:
         # Unbounded, it would vanish on a constant target. A few rows can often be interpolated, so
-        # the prior asks for a nat of evidence for each factor of e by which it falls.
-        bounded = partial(SigmoidBounded, low=1e-6, high=10.0, prior=Gamma(2.0, 1.0))
+        # the prior asks for a little evidence for each factor of e by which it falls.
+        bounded = partial(SigmoidBounded, low=1e-6, high=10.0, prior=Gamma(1.2, 1.0))
         noise = left_out(bounded, 0.5, "noise")
         return "gaussian", {
             "gaussian": lambda: likelihoods.Gaussian(noise),
