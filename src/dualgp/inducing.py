@@ -5,6 +5,7 @@ missing values their cost does not grow with the data. They return NumPy arrays.
 """
 
 import collections
+
 import jax
 import numpy as np
 import paramax

@@ -115,7 +115,7 @@ def describe(
     if not isinstance(periods := {} if periods is None else periods, Mapping):
         raise ValueError(f"periods must be a dict such as {{'t': 7}}, but got {periods!r}.")
     given: list[tuple[float, ...]] = [()] * len(table)
-    places = {**{i: i for i in range(len(table))}, **{v.name: i for i, v in enumerate(table)}}
+    places = {key: i for i, values in enumerate(table) for key in (i, values.name)}
     for name, lengths in periods.items():
         if name not in places or table[places[name]].has_levels:
             raise ValueError(f"periods names {name!r}, which is not a column of numbers or times.")

@@ -129,16 +129,17 @@ def _degrees(parameters: np.ndarray) -> float:
     return float(_LEAST_DEGREES + np.exp(parameters[1]))
 
 
-def _log_scale(parameters: np.ndarray, near: Float[np.ndarray, "N K"] | None) -> Vector | float:
+def _log_scale(parameters: np.ndarray, near: Float[np.ndarray, "N K"] | None) -> np.ndarray:
     if len(parameters) == 2 or near is None:
-        return float(parameters[0])
+        return parameters[:1]
     level, _, power, decay, floor = parameters
     return level + power * np.log(np.exp(floor) + near @ special.softmax(-decay * _LOG_RANKS))
 
 
 def _loss(parameters: np.ndarray, sizes: Vector, near: Float[np.ndarray, "N K"]) -> float:
     log_scale, degrees = _log_scale(parameters, near), _degrees(parameters)
-    tails = (degrees + 1) / 2 * np.log1p((sizes * np.exp(-log_scale)) ** 2 / degrees)
+    standard: Vector = sizes * np.exp(-log_scale)
+    tails = (degrees + 1) / 2 * np.log1p(standard**2 / degrees)
     return float(
         np.mean(tails + log_scale) + special.betaln(degrees / 2, 0.5) + np.log(degrees) / 2
     )

@@ -1,6 +1,7 @@
 """Read a table of any kind, a column at a time, as numbers, times or levels."""
 
 import datetime
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -74,7 +75,7 @@ def read(X: Table, estimator: BaseEstimator) -> list[Values]:
 
 def _as_array(X: Table, estimator: BaseEstimator) -> np.ndarray:
     if sparse.issparse(X):
-        if np.prod(shape := X.shape, dtype=float) > _MOST_SPARSE_ENTRIES:  # type: ignore[attr-defined]
+        if math.prod(shape := X.shape) > _MOST_SPARSE_ENTRIES:  # type: ignore[attr-defined]
             raise ValueError(
                 f"X is {shape[0]:,} by {shape[1]:,}, but a sparse matrix is made dense, and may "
                 f"have {_MOST_SPARSE_ENTRIES:,} entries. Reduce its columns, as by TruncatedSVD, "

@@ -25,7 +25,7 @@ class Scaling:
 
     @staticmethod
     def of_bulk(values: np.ndarray, weights: np.ndarray, if_constant: float = np.inf) -> "Scaling":
-        """As `of`, but a column whose spread is nearly all in its tails is measured without them."""
+        """As `of`, but without the tails, if nearly all of the spread is in them."""
         whole, step = Scaling.of(values, weights, if_constant), 1 + len(values) // 4096
         values, weights = values[::step], weights[::step]
         ends = np.quantile(values, [0.025, 0.975], weights=weights, method="inverted_cdf")
@@ -60,7 +60,7 @@ def equal_rows(table: Float[np.ndarray, "N C"]) -> tuple[Int[np.ndarray, " N"], 
     # Sorting by one projection is far faster than by every column, and survives a change of units.
     position, directions = (
         np.zeros(len(table)),
-        np.random.default_rng(0).normal(size=table.shape[1]),
+        np.random.default_rng(0).normal(size=table.shape[1:]),
     )
     for column, direction in zip(table.T, directions, strict=True):
         low, high = np.fmin.reduce(column), np.fmax.reduce(column)

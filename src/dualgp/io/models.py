@@ -81,7 +81,8 @@ def save(path: FilePath, model: object, *, classes: Classes = ()) -> None:
 
     Args:
         path: The file. No suffix is added.
-        model: A fitted model, an estimator, any part of one, or a dict, list or tuple of these and arrays.
+        model: A fitted model or any part of one, an estimator, or a dict, list or tuple of these
+            and arrays.
         classes: As for `load`. It is needed only for things that have no name of their own.
 
     Raises:
