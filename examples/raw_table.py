@@ -5,11 +5,9 @@
 # Johnstone and Tibshirani (2004), in its original units.
 
 # %%
-import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-import paramax
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import cross_val_score, train_test_split
@@ -18,7 +16,7 @@ from dualgp.estimators import GPRegressor
 
 X, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
 X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0)
-regressor = GPRegressor(num_inducing=32, random_state=0).fit(X_train, y_train)
+regressor = GPRegressor().fit(X_train, y_train)
 
 # %% [markdown]
 # Predictions come back in the target's units. An interval is for a new observation, noise
@@ -37,19 +35,17 @@ ax.set(xlabel="Predicted progression", ylabel="Observed progression")
 ax.legend()
 
 # %% [markdown]
-# It is an ordinary scikit-learn estimator. Only the first fold compiles.
+# It is an ordinary scikit-learn estimator. Folds of a similar size share compiled code.
 
 # %%
 for estimator in (regressor, LinearRegression()):
     print(f"{type(estimator).__name__}: R² = {cross_val_score(estimator, X, y).mean():.3f}")
 
 # %% [markdown]
-# `model_` is the GP itself, on standardised columns. Unlike the estimator, it needs float64 turned
-# on. A short lengthscale marks a column that the prediction depends on strongly.
+# The estimator says what it chose. A column matters if a lengthscale is short beside its spread.
 
 # %%
-with jax.enable_x64(True):
-    kernel = paramax.unwrap(regressor.model_.model.prior.kernel)
-lengthscales = pd.Series(np.asarray(kernel.lengthscale), regressor.feature_names_in_)
-print(lengthscales.sort_values().round(1))
+print(regressor.method_, regressor.error_bars_)
+lengthscales = pd.DataFrame(regressor.lengthscales_).loc[X.columns]
+print(lengthscales.div(X.std(), axis=0).round(1))
 plt.show()

@@ -144,6 +144,7 @@ def test_inducing_inputs_stay_on_the_levels(method):
         ([1.0, np.inf, 2.0], "'odd' of X is infinity in row 1"),
         ([1.0, "?", 2.0], r"'odd' of X mixes numbers \(2.0\) and text \('\?'\)"),
         ([[1], [2], [3]], "'odd' of X cannot be read"),
+        (list(np.ones((3, 2))), "'odd' of X cannot be read"),
         ([1j, 2j, 3j], "'odd' of X cannot be read"),
         ([datetime.date(2024, 1, 1), 3, 4], "'odd' of X mixes dates"),
     ],
@@ -158,3 +159,34 @@ def test_a_column_that_changes_its_kind_is_refused(model):
         model.predict(TEST.assign(region=2134))
     with pytest.raises(ValueError, match="'day' of X holds text, but it held dates"):
         model.predict(TEST.astype({"day": str}))
+    ids = pd.DataFrame({"id": 2**60 + np.arange(250) % 3})
+    with pytest.raises(ValueError, match="'id' of X holds numbers, but it held categories"):
+        GPRegressor().fit(ids.astype("category"), Y).predict(ids)
+
+
+@pytest.mark.filterwarnings("ignore:X .* feature names")
+def test_columns_in_another_order_are_refused_whatever_their_names(model):
+    batch = pa.RecordBatch.from_pandas(TEST[["open", "region", "day", "size"]])
+    with pytest.raises(ValueError, match=r"columns|feature names"):
+        model.predict(batch)
+    numbered = FRAME.set_axis(range(4), axis=1)
+    with pytest.raises(ValueError, match=r"X has the columns \[3, 1, 2, 0\]"):
+        GPRegressor().fit(numbered, Y).predict(numbered[[3, 1, 2, 0]])
+
+
+def test_a_column_that_training_never_saw_filled_is_ignored():
+    frame = pd.DataFrame({"x": np.arange(250.0), "note": pd.Series([None] * 250, dtype="str")})
+    model = GPRegressor().fit(frame, Y)
+    assert np.array_equal(model.predict(frame.assign(note="new")), model.predict(frame))
+
+
+def test_more_levels_than_inducing_inputs_are_kept_or_named():
+    frame = pd.DataFrame({"id": pd.Categorical(np.arange(250) % 20)})
+    assert GPRegressor(8).partial_fit(frame, Y).method_ == "exact"
+    with pytest.warns(gp.training.TooFewInducingWarning, match="Column 'id' has more levels"):
+        GPRegressor(8, method="inducing", num_iters=1).fit(frame, Y)
+
+
+def test_a_missing_label_names_its_row():
+    with pytest.raises(ValueError, match="y is missing in row 1"):
+        GPClassifier().fit([[0], [1], [2]], pd.Series(["a", None, "b"], dtype="string"))

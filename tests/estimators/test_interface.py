@@ -85,8 +85,10 @@ def test_an_offset_is_a_known_part_of_the_mean_or_of_its_link():
     assert np.all(np.abs(draws.mean(1) - mean) < 4 * stddev / 4000**0.5)
 
 
-def test_the_joint_prediction_is_that_of_a_dense_gp():
-    model = GPRegressor(kernel="rbf").fit(X, 10 * Y)
+@pytest.mark.parametrize("first", [120, 80])
+def test_the_joint_prediction_is_that_of_a_dense_gp_however_the_rows_came(first):
+    model = GPRegressor(kernel="rbf").fit(X[:first], 10 * Y[:first])
+    model = model if first == 120 else model.partial_fit(X[first:], 10 * Y[first:])
     rows = gp.summary(model).rows
     variance, level, noise = (
         rows[name].value
@@ -119,12 +121,7 @@ def test_samples_have_the_predicted_moments(count):
     assert np.all(np.abs(np.cov(draws) - covariance) < 0.04 * np.outer(stddev, stddev))
 
 
-def test_more_rows_join_a_model_that_holds_its_own():
-    model = GPRegressor().fit(X, Y)
-    before = model.lengthscales_
-    model.partial_fit(T[:130], truth(T[:130]) + 0.2 * np.resize(NOISE, 130))
-    assert model.method_ == "exact" and model.lengthscales_ == before
-    assert model.score(T, truth(T)) > GPRegressor().fit(X, Y).score(T, truth(T))
+def test_a_stream_gets_a_model_that_does_not_grow():
     assert GPRegressor(16).partial_fit(X, Y).method_ == "inducing"
 
 
@@ -149,7 +146,11 @@ FRAME["day"] = pd.date_range("2024-01-01", periods=120, tz="Europe/Paris")
     ("model", "count", "y"),
     [
         (GPRegressor(callback=lambda _: False, random_state=np.random.RandomState(0)), 20, Y),
-        (GPClassifier(8, method="inducing"), 120, np.where(Y > 0, "yes", "no").astype(object)),
+        (
+            GPClassifier(8, method="inducing", class_weight={np.str_("no"): 2}),
+            120,
+            np.where(Y > 0, "yes", "no").astype(object),
+        ),
     ],
 )
 def test_a_whole_estimator_is_saved(model, count, y, tmp_path):
@@ -166,13 +167,16 @@ def test_a_whole_estimator_is_saved(model, count, y, tmp_path):
     assert np.array_equal(*(each.predict(FRAME) for each in more))
 
 
-def test_local_error_bars_are_saved(tmp_path):
+def test_local_error_bars_are_saved_and_stay_where_they_are(tmp_path):
     y = truth(T[:250]) + np.where(T[:250, 0] > 0, 1.0, 0.02) * np.resize(NOISE, 250)
     gp.save(tmp_path / "model", model := GPRegressor().fit(T[:250], y))
     assert model.error_bars_.kind == "local"
     assert np.array_equal(
         gp.load(tmp_path / "model").predict_interval(X), model.predict_interval(X)
     )
+    before = model.predict(X, return_std=True)[1]
+    model.partial_fit([[-30.0, -30.0]], [-15.0])  # Too far away to say anything of the others.
+    np.testing.assert_allclose(model.predict(X, return_std=True)[1], before, rtol=0.05)
 
 
 def test_the_small_model_holds_no_rows(tmp_path):

@@ -27,7 +27,7 @@ import dualgp as gp
 from dualgp._data.row_sums import Rows
 from dualgp._local import conditional
 from dualgp._local.layout import sample_ranks
-from dualgp._local.search import Space
+from dualgp._local.search import GroupedSpace, Space
 from dualgp._sparse.basis import SparseModel
 from dualgp.objectives import log_marginal_likelihood
 
@@ -180,3 +180,19 @@ def test_a_few_repeats_that_disagree_keep_the_noise_from_vanishing():
         model=joint, train_data=data, num_neighbours=8, num_inducing=0, verbose=False
     )
     assert q.likelihood.obs_stddev.unwrap() == pytest.approx((3 / 20_003) ** 0.5, rel=0.2)
+
+
+def test_a_rows_own_level_gives_up_to_half_of_its_neighbours():
+    rng = np.random.default_rng(0)
+    x, level = rng.random(400), rng.integers(80, size=400)
+    space, rows = GroupedSpace(np.c_[x, level], 1), np.arange(400)
+    for found, allowed in (
+        (space.others(8), rows != rows[:, None]),
+        (space.earlier(rows, 8), rows < rows[:, None]),
+        (space.nearest(np.c_[x, level], 8), np.ones((400, 400), bool)),
+    ):
+        for row in rows:
+            near = [i for i in np.argsort(np.abs(x - x[row])) if allowed[row, i]]
+            own = [i for i in near if level[i] == level[row]][:4]
+            expected = [*own, *(i for i in near if i not in own)][:8]
+            assert sorted(found[row][found[row] >= 0]) == sorted(expected)

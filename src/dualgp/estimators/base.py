@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, assert_all_finite, check_random_state, column_or_1d
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dualgp._data.dataset import Dataset
@@ -16,7 +16,7 @@ from dualgp._numerics.arrays import ArrayLike, Integer, require_count
 from dualgp.estimators import methods, models, nested, placing
 from dualgp.estimators.encoding import Encoding, describe
 from dualgp.estimators.methods import Fit, Job
-from dualgp.estimators.reading import Table, Values, read
+from dualgp.estimators.reading import Table, Values, read, read_targets
 from dualgp.estimators.rows import Rows, are_counts, as_weights
 from dualgp.estimators.table import Scaling
 from dualgp.gps import JointModel
@@ -151,8 +151,7 @@ class AbstractGP(BaseEstimator, AbstractSaved):
 
     def _read_with(self, X: Table, y: ArrayLike | None) -> tuple[list[Values], np.ndarray]:
         with CHECKING:
-            table, targets = self._read(X, y), column_or_1d(y, warn=True)
-            assert_all_finite(targets, input_name="y")
+            table, targets = self._read(X, y), read_targets(y)
         if len(targets) != (count := len(table[0].entries)):
             raise ValueError(f"X has {count} rows but y has {len(targets)}.")
         return table, targets
@@ -202,14 +201,16 @@ class AbstractGP(BaseEstimator, AbstractSaved):
         data = self._dataset(rows, likelihood, encoding, self.x_scaling_)
         seed = int(check_random_state(self.random_state).randint(2**31))
         job = Job(data, encoding, kernel, likelihood, size, num_iters, seed, self._report)
-        # A stream has no end, so its model must not grow with it.
-        is_bounded = is_stream and self.method == "auto" and rows.noise_stddev is None
+        method = "stream" if is_stream and self.method == "auto" else self.method
         self._held = rows
         try:
-            self._adopt(getattr(job, "inducing" if is_bounded else self.method)(), rows)
+            self._adopt(getattr(job, method)(), rows)
         except TrainingInterrupted as interrupted:
             assert interrupted.model is not None
             self._adopt(_so_far(interrupted.model, np.asarray(interrupted.history)), rows)
+            raise
+        except Exception:
+            self._forget()  # A callback has been shown the model so far.
             raise
 
     def _absorb(self, encoding: Encoding, rows: Rows) -> None:
@@ -220,7 +221,9 @@ class AbstractGP(BaseEstimator, AbstractSaved):
             self.method_, self.model_, self.history_, self.error_bars_, self.draws_, self.scores_
         )
         if isinstance(self.model_, AbstractVariationalFamily):
-            data = self._dataset(rows, likelihood, encoding, scaling)
+            methods.require_no_known_noise(
+                data := self._dataset(rows, likelihood, encoding, scaling)
+            )
             fit.model = placing.absorb(
                 self.model_, data, self._count("num_inducing") or methods.ALONE
             )
@@ -262,8 +265,12 @@ class AbstractGP(BaseEstimator, AbstractSaved):
     def _saved_state(self) -> dict[str, object]:
         # Neither is data, and a fitted estimator needs neither.
         seed = self.random_state if isinstance(self.random_state, int | np.integer) else None
-        periods = None if self.periods is None else dict(self.periods)
-        return vars(self) | {"callback": None, "random_state": seed, "periods": periods}
+        tables = {
+            name: {np.asarray(key).item(): value for key, value in given.items()}
+            for name, given in self.get_params(deep=False).items()
+            if isinstance(given, Mapping)
+        }
+        return vars(self) | tables | {"callback": None, "random_state": seed}
 
     @scoped
     def _summarised(self) -> tuple[str, dict[str, object], JointModel]:

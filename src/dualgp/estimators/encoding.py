@@ -44,6 +44,8 @@ class Column:
     ) -> "Column":
         """From the rows that have any of the `counts`."""
         entries, is_missing = values.entries[counts > 0], values.is_missing[counts > 0]
+        if is_missing.all():
+            return Column(values.name, "nothing")
         if values.has_levels:
             return Column(values.name, values.kind, levels=()).with_levels_of(entries)
         if values.kind in ("dates", "zoned dates"):
@@ -69,11 +71,13 @@ class Column:
 
     def matched(self, values: Values) -> Values:
         """`values` as this column's kind, if they can mean that."""
-        if values.is_missing.all():
+        if values.is_missing.all() or self.kind == "nothing":
             return Values(values.name, "numbers", np.full(len(values.entries), np.nan))
         if values.kind == "categories" and self.kind == "numbers":
             return Values(values.name, "numbers", values.entries.astype(float))
-        if values.kind != self.kind and (values.kind, self.kind) != ("numbers", "categories"):
+        are_codes = (values.kind, self.kind) == ("numbers", "categories")
+        # Beyond that, a float no longer tells whole numbers apart.
+        if values.kind != self.kind and not (are_codes and np.nanmax(abs(values.entries)) < 2**53):
             raise ValueError(
                 f"Column {values.name!r} of X holds {values.kind}, but it held {self.kind} in "
                 "training. Give it the same type."
@@ -165,15 +169,14 @@ class Encoding:
 
     def extended(self, table: list[Values]) -> "Encoding":
         """With codes of their own for the new levels in `table`."""
-        pairs = ((c, c.matched(v)) for c, v in zip(self.columns, table, strict=True))
+        pairs = self._paired(table)
         entries = ((c, np.where(v.is_missing, None, v.entries)) for c, v in pairs)  # type: ignore[call-overload]
         return Encoding(tuple(c.with_levels_of(own) for c, own in entries))
 
     def unscaled(self, table: list[Values]) -> Float[np.ndarray, "N D"]:
         """The inputs, but with numbers in their own units, and NaN where they are missing."""
         numbers, logs, cycles, levels, gaps = [], [], [], [], []
-        for column, values in zip(self.columns, table, strict=True):
-            values = column.matched(values)
+        for column, values in self._paired(table):
             if column.levels is not None:
                 levels.append(column.codes(values))
                 continue
@@ -188,6 +191,14 @@ class Encoding:
                 angle = 2 * np.pi * (values.clock(column.zone) % period / period)
                 cycles += [np.nan_to_num(np.cos(angle)), np.nan_to_num(np.sin(angle))]
         return np.column_stack([*numbers, *logs, *cycles, *gaps, *levels]).astype(float, copy=False)
+
+    def _paired(self, table: list[Values]) -> list[tuple[Column, Values]]:
+        """By position, which must agree with any names. An array's are its positions."""
+        ours, theirs = [column.name for column in self.columns], [values.name for values in table]
+        is_array = list(range(len(ours))) in (ours, theirs) and set(ours) != set(theirs)
+        if ours != theirs and not is_array:
+            raise ValueError(f"X has the columns {theirs}, but training had {ours}. Select those.")
+        return [(c, c.matched(values)) for c, values in zip(self.columns, table, strict=True)]
 
     def scaled(self, X: Float[np.ndarray, "N D"], scaling: Scaling) -> Float[np.ndarray, "N D"]:
         count = len(self.numbers)

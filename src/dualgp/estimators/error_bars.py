@@ -12,8 +12,11 @@ import numpy as np
 from jaxtyping import Float
 from scipy import optimize, special, stats
 
+from dualgp._initialise.slots import unwrapped
+from dualgp._local.neighbours import coordinates, groups_of, reference_rows
 from dualgp._local.search import Space
 from dualgp._numerics.arrays import ArrayLike, as_float, require
+from dualgp.gps import Prior
 
 Vector = Float[np.ndarray, " N"]
 
@@ -68,6 +71,7 @@ class ErrorBars:
             the training rows say nothing of, and is left as it is.
         sizes: Each training row's absolute error, in standard deviations.
         points: Each training row, in the kernel's metric.
+        reference: The rows that fix that metric's origin, which later rows must not move.
     """
 
     kind: Literal["model", "heavy-tailed", "local"] = "model"
@@ -76,21 +80,25 @@ class ErrorBars:
     usual_variance: float = 0.0
     sizes: np.ndarray | None = None
     points: np.ndarray | None = None
+    reference: np.ndarray | None = None
 
     def __repr__(self) -> str:
         return f"ErrorBars(kind={self.kind!r}, gain={self.gain:.3f}, degrees={self.degrees:.3g})"
 
     @staticmethod
-    def chosen(sizes: Vector, variances: Vector, points: Float[np.ndarray, "N E"]) -> "ErrorBars":
+    def chosen(
+        sizes: Vector, variances: Vector, prior: Prior, X: Float[np.ndarray, "N D"]
+    ) -> "ErrorBars":
         """Whichever has the best left-out density, after Schwarz's charge for each parameter.
 
         The rows come in the order in which they were predicted, with these `variances`.
         """
-        count = len(points)
+        count = len(X)
         # Late rows have nearly as many before them as a new row will.
         scored = np.arange(max(count // 3, count - _MOST_SCORED, _NEAREST), count)
         if len(scored) < _NEAREST:
             return ErrorBars()
+        points = _placed(prior, reference := np.asarray(reference_rows(X)), X)
         near = sizes[Space(points).earlier(scored, _NEAREST)]
         own, usual = sizes[scored], float(np.quantile(variances[scored], 0.95))
         baseline = np.mean(stats.norm.logpdf(own))
@@ -99,7 +107,7 @@ class ErrorBars:
             result = optimize.minimize(_loss, _START[:size], (own, near), bounds=_BOUNDS[:size])
             gain = float(-result.fun - baseline)
             if (score := gain - size * np.log(len(own)) / (2 * len(own))) > best_score:
-                rows = (sizes, points) if kind == "local" else (None, None)
+                rows = (sizes, points, reference) if kind == "local" else ()
                 best = ErrorBars(kind, gain, tuple(result.x.tolist()), usual, *rows)  # type: ignore[arg-type]
                 best_score = score
         return best
@@ -109,13 +117,13 @@ class ErrorBars:
         """Of freedom, of the predictive Student-t."""
         return _degrees(np.array(self.parameters)) if self.parameters else np.inf
 
-    def corrected(self, variance: Vector, points: Float[np.ndarray, "N E"] | None) -> Vector:
-        """`points` are those of the new rows, if the kind is local."""
+    def corrected(self, variance: Vector, prior: Prior, X: Float[np.ndarray, "N D"]) -> Vector:
+        """The model's own `variance` at the new rows `X`."""
         if not self.parameters:
             return variance
         near = None
-        if self.sizes is not None and points is not None:
-            near = self.sizes[self._space.nearest(points, _NEAREST)]
+        if self.sizes is not None and self.reference is not None:
+            near = self.sizes[self._space.nearest(_placed(prior, self.reference, X), _NEAREST)]
         factor = np.exp(2 * _log_scale(np.array(self.parameters), near)) / (1 - 2 / self.degrees)
         return variance + (factor - 1) * np.minimum(variance, self.usual_variance)
 
@@ -123,6 +131,11 @@ class ErrorBars:
     def _space(self) -> Space:
         assert self.points is not None
         return Space(self.points)
+
+
+def _placed(prior: Prior, reference: np.ndarray, X: np.ndarray) -> Float[np.ndarray, "N E"]:
+    points = np.asarray(coordinates(prior := unwrapped(prior), reference, X))
+    return points[:, : points.shape[1] - len(groups_of(prior.kernels, X.shape[1]))]
 
 
 def _degrees(parameters: np.ndarray) -> float:

@@ -7,6 +7,7 @@ from typing import Literal, cast
 import jax
 import numpy as np
 
+from dualgp._advice import TooFewInducingWarning, warn
 from dualgp._data.dataset import Dataset
 from dualgp._inference.leave_one_out import leave_one_out
 from dualgp._inference.online import update
@@ -15,10 +16,9 @@ from dualgp._initialise.slots import unwrapped
 from dualgp._initialise.start import initialise
 from dualgp._local.dense import require_size
 from dualgp._local.layout import Layout
-from dualgp._local.neighbours import coordinates, groups_of, reference_rows
 from dualgp._numerics.arrays import bucket_size
 from dualgp.estimators import doubt, models, placing, recipe
-from dualgp.estimators.encoding import Encoding
+from dualgp.estimators.encoding import Column, Encoding
 from dualgp.estimators.error_bars import ErrorBars
 from dualgp.estimators.table import equal_rows
 from dualgp.gps import JointModel
@@ -79,6 +79,8 @@ class Job:
             or len(equal_rows(self._X)[1]) < (self.num_inducing or ALONE)  # Then it is exact.
         ):
             return self.inducing()
+        if self._crowded() is not None:
+            return self.neighbours()
         if not self.likelihood.is_gaussian:
             # Its neighbours cost several times more, so they wait for a sign that they are needed.
             small = self._with_inducing()
@@ -118,14 +120,28 @@ class Job:
     def inducing(self) -> Fit:
         fit = self._with_inducing()
         is_long = self.num_iters is None or self.num_iters >= SHORT_RUN
-        warn_if_too_few(cast(Family, fit.model), self.data, is_long and not self.is_stopped)
+        if (crowded := self._crowded()) is not None:
+            message = (
+                f"Column {crowded.name!r} has more levels than there are inducing inputs, so most "
+                "have no effect of their own. Use more inducing inputs, or method='neighbours'."
+            )
+            warn(message, TooFewInducingWarning)
+        else:
+            warn_if_too_few(cast(Family, fit.model), self.data, is_long and not self.is_stopped)
         return fit
 
+    def stream(self) -> Fit:
+        """A stream has no end, so its model does not grow with it unless it must."""
+        needs_rows = self.data.noise_stddev is not None or self._crowded() is not None
+        return self.auto() if needs_rows else self.inducing()
+
+    def _crowded(self) -> Column | None:
+        """A column with more levels than inducing inputs alone can tell apart."""
+        most = self.num_inducing or ALONE
+        return next((c for c in self.encoding.categories if len(c.levels or ()) > most), None)
+
     def _with_inducing(self) -> Fit:
-        if self.data.noise_stddev is not None:
-            raise ValueError(
-                "noise_stddev needs a model that holds its rows: method='exact' or 'neighbours'."
-            )
+        require_no_known_noise(self.data)
         tame, model = self._tame(), self._model(keeps_rows=False)
         q = placing.untrained(model, np.asarray(tame.X), self.num_inducing or ALONE, self.seed)
         options = self.data, self.num_iters, self.seed, self._report
@@ -191,14 +207,14 @@ class Job:
         known = 0.0 if data.noise_stddev is None else data.noise_stddev[:, 0] ** 2
         own = np.asarray((noise + known) / data.weights)[found.order]
         variances = (found.inflation - 1) * own + noise
-        return ErrorBars.chosen(found.errors, variances, placed(q, self._X[found.order]))
+        return ErrorBars.chosen(found.errors, variances, q.prior, self._X[found.order])
 
 
-def placed(q: AbstractFittedModel, X: np.ndarray) -> np.ndarray:
-    """Rows in the metric of a model that holds its own."""
-    reference = reference_rows(np.asarray(jax.tree.leaves(q.inputs)[0]))  # type: ignore[attr-defined]
-    points = np.asarray(coordinates(prior := unwrapped(q.prior), reference, X))
-    return points[:, : points.shape[1] - len(groups_of(prior.kernels, X.shape[1]))]
+def require_no_known_noise(data: Dataset) -> None:
+    if data.noise_stddev is not None:
+        raise ValueError(
+            "noise_stddev needs a model that holds its rows: method='exact' or 'neighbours'."
+        )
 
 
 def conditioned_on(fit: Fit, data: Dataset, may_change_method: bool) -> Fit:

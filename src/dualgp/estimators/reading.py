@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy import sparse
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array
+from sklearn.utils import assert_all_finite, check_array, column_or_1d
 
-type Kind = Literal["numbers", "dates", "zoned dates", "durations", "text", "categories"]
+type Kind = Literal["numbers", "dates", "zoned dates", "durations", "text", "categories", "nothing"]
 #: A frame from pandas, polars or Arrow, an array, a sparse matrix, or a list of rows.
 type Table = object
 
@@ -73,7 +73,23 @@ def read(X: Table, estimator: BaseEstimator) -> list[Values]:
     return columns
 
 
+def read_targets(y: object) -> np.ndarray:
+    """Numbers or labels, with none missing. Booleans that came as objects are plain."""
+    targets = column_or_1d(y if sparse.issparse(y) else np.asarray(y), warn=True)
+    if targets.dtype == object:
+        if len(rows := np.flatnonzero([_is_missing(target) for target in targets])):
+            raise ValueError(f"y is missing in row {rows[0]}. Drop the rows that have no target.")
+        if all(isinstance(target, bool | np.bool_) for target in targets):
+            targets = targets.astype(bool)
+    assert_all_finite(targets, input_name="y")
+    return targets
+
+
 def _as_array(X: Table, estimator: BaseEstimator) -> np.ndarray:
+    if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):  # type: ignore[call-overload]
+        raise TypeError("X is a lazy frame. Collect it first.")
+    if isinstance(X, np.ma.MaskedArray):
+        X = X.astype(float if X.dtype.kind in "biuf" else object).filled(np.nan)
     if sparse.issparse(X):
         if math.prod(shape := X.shape) > _MOST_SPARSE_ENTRIES:  # type: ignore[attr-defined]
             raise ValueError(
@@ -89,7 +105,7 @@ def _as_array(X: Table, estimator: BaseEstimator) -> np.ndarray:
 
 def _of_series(series: nw.Series) -> Values:
     name, dtype = series.name, series.dtype
-    name = name if isinstance(name, str | int) else str(name)
+    name = int(name) if isinstance(name, int | np.integer) else str(name)
     if dtype == nw.Datetime and dtype.time_zone is not None:  # type: ignore[attr-defined]
         instants = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         return Values(name, "zoned dates", _seconds(instants.to_numpy()), series)
@@ -139,6 +155,8 @@ def _converted(name: str | int, kind: Kind, entries: np.ndarray) -> Values:
 
 def _is_missing(entry: object) -> bool:
     """NaN and NaT differ from themselves, and pandas' NA will not say."""
+    if isinstance(entry, np.ndarray):
+        return False
     return entry is None or not isinstance(same := entry == entry, bool | np.bool_) or not same
 
 

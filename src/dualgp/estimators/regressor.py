@@ -13,7 +13,6 @@ from dualgp import likelihoods
 from dualgp._initialise.slots import unwrapped
 from dualgp._numerics.arrays import ArrayLike, Integer, as_float, require_count
 from dualgp.distributions import Marginals
-from dualgp.estimators import methods
 from dualgp.estimators.base import AbstractGP, for_latents, scoped
 from dualgp.estimators.error_bars import Student
 from dualgp.estimators.reading import Table
@@ -203,7 +202,7 @@ class GPRegressor(RegressorMixin, AbstractGP):
                 ("offset", "noise_stddev"), given, (-np.inf, 0.0), strict=True
             )
         )
-        y = np.asarray(as_float("y", y))
+        y = one_a_row("y", y, len(y))
         return self._learn(table, y, weights, offset, noise, is_stream=is_stream)
 
     def _offset(self, offset: ArrayLike | None, inputs: np.ndarray) -> Vector:
@@ -225,8 +224,7 @@ class GPRegressor(RegressorMixin, AbstractGP):
         )
         variance = variances.mean(0) + means.var(0) + self._noise_variance()
         if wants_spread:
-            points = methods.placed(self.model_, inputs) if bars.kind == "local" else None
-            variance = bars.corrected(variance, points)
+            variance = bars.corrected(variance, self.model_.prior, inputs)
         return Student(means.mean(0) + offset, variance, bars.degrees)
 
     def _noise_variance(self) -> float:

@@ -217,7 +217,7 @@ class _Encoder:
         if kind in (tuple, list):
             items = [self.encode(v, f"{where}[{i}]", holder) for i, v in enumerate(node)]
             return {kind.__name__: items}
-        if kind is dict and all(type(key) in (str, int) for key in node):
+        if kind is dict and all(type(key) in (str, int, bool, float) for key in node):
             return {"dict": [[k, self.encode(v, f"{where}[{k!r}]")] for k, v in node.items()]}
         if kind is np.ndarray and node.dtype == object and node.ndim == 1:  # Such as labels.
             return {"objects": [self.encode(v, f"{where}[{i}]") for i, v in enumerate(node)]}
