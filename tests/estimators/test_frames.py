@@ -28,7 +28,7 @@ def shop(count, seed):
     f = (
         np.sin(frame["size"] / 100).fillna(-2.0)
         + 0.5 * frame["open"]
-        + (frame["day"].dt.weekday > 4)
+        + (frame["day"].dt.day_of_week > 4)
     )
     f = f.to_numpy() + [EFFECTS[None if pd.isna(name) else name] for name in frame["region"]]
     return frame, f + 0.1 * rng.normal(size=count), f

@@ -127,9 +127,8 @@ class Neighbourhoods:
         ):
             return None
         errors = np.asarray(self._on_all_rows(model, last)[3][0])
-        sampled = (
-            np.asarray(last.weight) @ errors[np.argsort(self.order)[np.asarray(last.index)[:, -1]]]
-        )
+        ranks: np.ndarray = np.argsort(self.order).take(np.asarray(last.index)[:, -1])
+        sampled = np.asarray(last.weight) @ errors.take(ranks)
         if errors.sum() - sampled <= 2 * _MISSED * self.data.n:
             return None
         return np.sort(np.argpartition(-errors, _OUTLIERS)[:_OUTLIERS]), int(last.audits) + 1

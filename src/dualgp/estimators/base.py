@@ -128,7 +128,7 @@ class AbstractGP(BaseEstimator, AbstractSaved):
 
     def _forget(self) -> None:
         """A fit that fails must not leave an old model beside a new table's columns or classes."""
-        vars(self).pop("model_", None)
+        self.__dict__.pop("model_", None)
 
     def _given(self, argument: str, default: str | None, options: Mapping) -> Any:
         """The `kernel` or `likelihood` that was passed, or the option that it names."""

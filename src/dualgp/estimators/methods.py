@@ -175,7 +175,7 @@ class Job:
         host = Neighbourhoods(self.data, _NEIGHBOURS, self.num_inducing or _WITH_NEIGHBOURS)
         monitor = Monitor(None, 10, False, self._callback, None, None, None)
         # At fixed sites a round shows only a part of what there is to gain.
-        tolerance = 4e-3 if self.likelihood.is_gaussian else 2e-3
+        tolerance = 4e-3 if self.likelihood.is_gaussian else 1e-3
         q, history = train_neighbours(self._start(), host, tolerance, self.num_iters, True, monitor)
         fit, found = Fit("neighbours", q, np.asarray(history)), host.innovations()
         if self.likelihood.is_gaussian:
@@ -205,7 +205,7 @@ class Job:
             float(np.asarray(unwrapped(q.likelihood).obs_stddev)) ** 2,
         )
         known = 0.0 if data.noise_stddev is None else data.noise_stddev[:, 0] ** 2
-        own = np.asarray((noise + known) / data.weights)[found.order]
+        own = np.asarray((noise + known) / np.asarray(data.weights))[found.order]
         variances = (found.inflation - 1) * own + noise
         return ErrorBars.chosen(found.errors, variances, q.prior, self._X[found.order])
 

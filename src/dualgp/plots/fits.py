@@ -209,7 +209,8 @@ def _points(likelihood: object, data: Dataset) -> tuple:
     rows = np.sort(np.random.default_rng(common.SEED).permutation(rows)[:_MOST_POINTS])
     inputs, y = (np.asarray(array)[rows].astype(float) for array in (data.X, data.y))
     if isinstance(likelihood, Binomial):
-        y = y[:, :1] / np.where(y[:, 1:] > 0, y[:, 1:], np.nan)
+        successes, trials = np.hsplit(y, 2)
+        y = successes / np.where(trials > 0, trials, np.nan)
     if data.offset is None:
         return inputs, y, label
     offset = np.asarray(data.offset)[rows]

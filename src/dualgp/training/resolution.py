@@ -87,7 +87,8 @@ def _evidence(q: AbstractVariationalFamily, data: Dataset) -> str | None:
     cells = _nearest(X[np.concatenate([own, near])], (Z - centre) / spread, is_apart=False)
     # Two rows that are each other's nearest are one piece of evidence.
     pairs = np.unique(np.sort([own, near], axis=0), axis=1, return_index=True)[1]
-    pairs = pairs[np.any(X[own[pairs]] != X[near[pairs]], axis=1)]
+    is_apart: np.ndarray = (X.take(own, 0) != X.take(near, 0)).any(1)
+    pairs = pairs[is_apart.take(pairs)]
     for each in zip(mean, unexplained, weights * alpha, weights * beta.clip(0), strict=True):
         if found := _unexplained(fit := _Fit(*each)) or _left_over(fit, pairs, cells):
             return found
