@@ -92,7 +92,7 @@ def test_every_class_comes_back_bit_for_bit(saved, path):
 
 
 def test_every_public_class_is_in_a_committed_file():
-    table = gp.io.models._built_in()
+    table = gp.io.models._built_in(False)
     covered = {
         table[name]
         for file in DATA.glob("*.dualgp")
@@ -210,7 +210,7 @@ class Undeclared:
         (lambda x: x, "function with no name"),
         (scaled_by(2.0), "not an array"),
         (object(), "not an array"),
-        (np.array([None]), "object"),
+        (np.array([[None]]), "object"),
         (np.zeros(2, jnp.bfloat16), "bfloat16"),
         (Undeclared(), "not a declared field"),
         (gp.kernels.GramMatrix, "not an array|does not cover"),

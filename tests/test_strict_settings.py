@@ -23,6 +23,7 @@ def strict():
 @pytest.mark.parametrize(
     ("kind", "y", "count"), [(GPRegressor, Y, 2100), (GPClassifier, Y > 0, 60)]
 )
+@pytest.mark.slow
 def test_estimators_give_the_same_fit(kind, y, count):
     def predict():
         fitted = kind(8, num_iters=4, random_state=0).fit(X[:count], y[:count])

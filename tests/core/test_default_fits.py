@@ -20,9 +20,9 @@ from dualgp.mean_functions import Constant
 
 pytestmark = [
     pytest.mark.optimised,
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::dualgp.training.StartReplacedWarning"),
 ]
-slow = pytest.mark.slow
 
 
 def fitted(x, y, kernel, mean=None, likelihood=None, size=30, fit=gp.fit_lbfgs, **options):
@@ -43,8 +43,7 @@ def rng():
 
 @pytest.mark.parametrize(
     "fit",
-    [gp.fit_lbfgs, gp.fit_natgrads]
-    + [pytest.param(f, marks=slow) for f in (gp.fit, gp.fit_ep, gp.fit_exact, gp.fit_neighbours)],
+    [gp.fit_lbfgs, gp.fit_natgrads, gp.fit, gp.fit_ep, gp.fit_exact, gp.fit_neighbours],
 )
 def test_a_quick_sine_is_found_from_any_start_and_in_any_units(rng, fit):
     x = np.linspace(0, 1, 300)
@@ -55,7 +54,6 @@ def test_a_quick_sine_is_found_from_any_start_and_in_any_units(rng, fit):
         assert error(q, origin + unit * x, origin + unit * f) < 0.1 * unit
 
 
-@slow
 def test_a_quick_column_among_idle_ones_is_found(rng):
     X = rng.uniform(size=(4000, 3))
     f = np.sin(24 * np.pi * X[:, 1])
@@ -63,7 +61,6 @@ def test_a_quick_column_among_idle_ones_is_found(rng):
     assert np.std(model.predict(X[3000:]) - f[3000:]) < 0.07
 
 
-@slow
 def test_two_columns_that_matter_only_together_are_found_among_thirty(rng):
     X = rng.uniform(-1, 1, (3000, 30))
     f = 2 * X[:, 4] * np.sin(4 * X[:, 15])
@@ -71,7 +68,6 @@ def test_two_columns_that_matter_only_together_are_found_among_thirty(rng):
     assert error(q, X[2000:], f[2000:]) < 0.07
 
 
-@slow
 def test_lengthscales_of_one_do_not_hide_a_wide_signal(rng):
     X = rng.normal(size=(900, 81))
     f = X @ rng.normal(size=81) / 9
@@ -95,7 +91,7 @@ def test_raw_columns_and_levels_do_as_well_as_clean_ones(rng, units, level, opti
     assert error(q, X * units, f) < 0.06
 
 
-@pytest.mark.parametrize("fit", [gp.fit_lbfgs, pytest.param(gp.fit_natgrads, marks=slow)])
+@pytest.mark.parametrize("fit", [gp.fit_lbfgs, gp.fit_natgrads])
 def test_a_line_does_not_depend_on_the_origin_of_its_dates(rng, fit):
     t = np.arange(80.0)
     y = 100 + 0.8 * t + 4 * np.sin(t / 3) + rng.normal(size=80)
@@ -108,7 +104,7 @@ def test_a_line_does_not_depend_on_the_origin_of_its_dates(rng, fit):
     assert far == pytest.approx(near, abs=0.005)
 
 
-@pytest.mark.parametrize("fit", [pytest.param(gp.fit_lbfgs, marks=slow), gp.fit_natgrads])
+@pytest.mark.parametrize("fit", [gp.fit_lbfgs, gp.fit_natgrads])
 def test_a_known_period_is_not_trained_away(rng, fit):
     t = np.arange(24 * 50.0)
     f = 3 * np.sin(2 * np.pi * t / 24) + 2 * np.sin(2 * np.pi * t / 700)
@@ -116,7 +112,6 @@ def test_a_known_period_is_not_trained_away(rng, fit):
     assert error(q, t, f) < 0.07
 
 
-@slow
 def test_a_yearly_cycle_on_a_steep_trend_is_kept_or_found(rng):
     years = 1958 + np.arange(430) / 12
     f = 315 + 0.03 * (years - 1958) ** 2 + 3 * np.sin(2 * np.pi * years) + np.cos(4 * np.pi * years)
@@ -125,14 +120,12 @@ def test_a_yearly_cycle_on_a_steep_trend_is_kept_or_found(rng):
         assert error(fitted(years, y, RBF() + cycle, Constant(), size=64), years, f) < 0.17
 
 
-@slow
 def test_an_unknown_period_is_found(rng):
     x = np.linspace(0, 20, 150)
     q = fitted(x, np.sin(x) + 0.3 * rng.normal(size=150), Periodic())
     assert paramax.unwrap(q.prior.kernel).period == pytest.approx(2 * np.pi, rel=0.02)
 
 
-@slow
 def test_gamma_noise_does_not_depend_on_the_currency(rng):
     X = rng.normal(size=(2000, 2))
     y = 1e5 * np.exp(np.sin(1.5 * X[:, 0]) + 0.5 * X[:, 1]) * rng.gamma(5, 1 / 5, 2000)
@@ -141,7 +134,6 @@ def test_gamma_noise_does_not_depend_on_the_currency(rng):
     assert paramax.unwrap(q.likelihood).concentration == pytest.approx(5, rel=0.12)
 
 
-@slow
 @pytest.mark.parametrize("fit", [gp.fit_lbfgs, gp.fit_natgrads])
 @pytest.mark.parametrize("kernel", [kernels.Linear, kernels.Polynomial])
 def test_a_dot_product_kernel_suits_a_log_link(rng, kernel, fit):
@@ -151,7 +143,6 @@ def test_a_dot_product_kernel_suits_a_log_link(rng, kernel, fit):
     assert error(q, 40 * X, f) < 0.15
 
 
-@slow
 def test_the_estimator_follows_steep_counts_in_batches(rng):
     X = rng.normal(size=(4000, 2))
     rate = 3 * np.exp(4 * np.sin(1.5 * X[:, 0]) + 2 * X[:, 1])
@@ -163,7 +154,6 @@ def test_the_estimator_follows_steep_counts_in_batches(rng):
     assert model.log_density(X[3000:], y[3000:]).mean() > poisson(rate).logpmf(y)[3000:].mean() - 1
 
 
-@slow
 def test_steep_counts_are_solved_for_under_a_wide_prior(rng):
     X = rng.normal(size=(2000, 2))
     f = 1 + 4 * np.sin(1.5 * X[:, 0]) + 2 * X[:, 1]
@@ -184,9 +174,7 @@ def test_tiny_noise_gives_honest_intervals():
     assert np.sqrt(variance).max() < 0.1
 
 
-@pytest.mark.parametrize(
-    "fit", [gp.fit_lbfgs, *(pytest.param(f, marks=slow) for f in (gp.fit_natgrads, gp.fit_exact))]
-)
+@pytest.mark.parametrize("fit", [gp.fit_lbfgs, gp.fit_natgrads, gp.fit_exact])
 @pytest.mark.parametrize("x", [np.zeros(1), np.linspace(0, 1, 20)], ids=["one row", "constant"])
 def test_targets_that_never_vary_leave_doubt_away_from_the_data(x, fit):
     q = fitted(x, np.full(len(x), 7.0), RBF(), Constant(), size=5, fit=fit)
@@ -195,7 +183,6 @@ def test_targets_that_never_vary_leave_doubt_away_from_the_data(x, fit):
     assert predictive.variance[1] > 1
 
 
-@slow
 def test_only_the_output_that_never_varies_has_its_kernel_held(rng):
     x = np.linspace(0, 10, 60)
     y = np.c_[np.sin(x) + 0.1 * rng.normal(size=60), np.full(60, 3.0)]

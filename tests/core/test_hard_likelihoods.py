@@ -11,7 +11,7 @@ import dualgp as gp
 from dualgp.mean_functions import Constant
 from dualgp.objectives import elbo
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.slow]
 
 
 def converge(q, data, rate, num_iters=400, **options):

@@ -25,6 +25,7 @@ def train(x=X, y=Y, Z=Z, lengthscale=1.0, units=1.0, mean=0.0, **options):
 @pytest.mark.parametrize(
     "start", [{"Z": Z / 3}, {"x": X / 30, "Z": Z / 30, "lengthscale": 1 / 30}], ids=["Z", "x"]
 )
+@pytest.mark.slow
 def test_moving_inducing_inputs_cause_no_spikes(start, optim):
     _, history = train(optim=optim, **start)
     assert history[-1] < train(optim=optim)[1][-1] + 5

@@ -10,7 +10,7 @@ from sine_problem import build, rbf
 import dualgp as gp
 from dualgp import likelihoods as lk
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.slow]
 
 N = 2000
 X = np.random.default_rng(0).uniform(-3, 3, 2 * N)

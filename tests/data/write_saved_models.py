@@ -35,6 +35,7 @@ def build():
         + 0.4 * kernels.Polynomial(degree=3, shift=0.5, variance=0.1)
         + kernels.Linear(paramax.Parameterize(jnp.exp, jnp.array(-1.0)))
         + kernels.White(0.01)
+        + kernels.Categorical(1.5, 0.2, [[0.3], [-0.4]], active_dims=[1])
         + kernels.Deep(kernels.Matern52(0.8), network)
     )
     level = mean_functions.Constant(parameters.Real(0.4, prior=priors.Normal(0.0, 2.0)))

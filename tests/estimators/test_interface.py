@@ -1,11 +1,13 @@
 """Weights, offsets, joint predictions, nested arguments and files."""
 
 import pickle
+from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+from data import write_estimators
 from sklearn.base import clone
 
 import dualgp as gp
@@ -177,6 +179,14 @@ def test_local_error_bars_are_saved_and_stay_where_they_are(tmp_path):
     before = model.predict(X, return_std=True)[1]
     model.partial_fit([[-30.0, -30.0]], [-15.0])  # Too far away to say anything of the others.
     np.testing.assert_allclose(model.predict(X, return_std=True)[1], before, rtol=0.05)
+
+
+def test_committed_estimators_still_predict_the_same():
+    files = list((Path(write_estimators.__file__).parent / "estimators").glob("*.dualgp"))
+    assert files
+    for saved in map(gp.load, files):
+        found = write_estimators.predictions(*saved["models"])
+        np.testing.assert_allclose(found, saved["predictions"], rtol=1e-6, atol=1e-6)
 
 
 def test_the_small_model_holds_no_rows(tmp_path):

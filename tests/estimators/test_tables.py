@@ -19,6 +19,8 @@ from sklearn.preprocessing import StandardScaler
 import dualgp as gp
 from dualgp.estimators import GPClassifier, GPRegressor, recipe
 
+pytestmark = pytest.mark.slow
+
 
 def table(num_rows, seed=0):
     rng = np.random.default_rng(seed)
@@ -45,7 +47,7 @@ def error(fitted, X=X_TEST):
 
 @pytest.mark.parametrize(
     ("method", "num_rows"),
-    [("auto", 250), ("inducing", 3000), pytest.param("neighbours", 1100, marks=pytest.mark.slow)],
+    [("auto", 250), ("inducing", 3000), ("neighbours", 1100)],
 )
 def test_units_and_row_order_change_nothing(method, num_rows):
     X, y, _ = table(num_rows)
