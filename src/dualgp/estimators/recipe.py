@@ -34,11 +34,14 @@ def train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Ca
     def is_stopped(progress: Progress) -> bool:
         return report(progress, np.append(history, progress.info.loss))
 
-    if padded.n * likelihood.num_latents <= _MOST_FOR_LBFGS or padded.n <= batch_size:
-        q, losses = fit_lbfgs(
-            model=q, **options, tolerance=3e-4, num_iters=num_iters, callback=is_stopped
+    def on_all_rows(start: Family, most: int | None) -> tuple:
+        end, losses = fit_lbfgs(
+            model=start, **options, tolerance=3e-4, num_iters=most, callback=is_stopped
         )
-        return q, np.asarray(losses)
+        return end, np.append(history, losses)
+
+    if padded.n * likelihood.num_latents <= _MOST_FOR_LBFGS or padded.n <= batch_size:
+        return on_all_rows(q, num_iters)
 
     def run(count: int, steady: int, callback: Callable) -> tuple:
         """After `steady` iterations, the hyperparameters slow to a stop and the sites average."""
@@ -75,7 +78,15 @@ def train(q: Family, data: Dataset, num_iters: int | None, seed: int, report: Ca
     rest = max(3 * _WINDOW, len(history)) if num_iters is None else num_iters - most
     if rest == 0 or stops[-1]:
         return q, np.asarray(history)
-    q, losses = run(rest, 1, is_stopped)
+    try:
+        q, losses = run(rest, 1, is_stopped)
+    except TrainingDiverged as error:
+        if not error.stayed_finite:
+            raise
+        # A few rows outweigh the rest, so that no batch stands for the table.
+        history = np.append(history, np.asarray(error.history))
+        left = None if num_iters is None else max(num_iters - len(history), 1)
+        return on_all_rows(cast(Family, error.model), left)
     return q, np.append(history, losses)
 
 
