@@ -90,7 +90,9 @@ def test_an_offset_is_a_known_part_of_the_mean_or_of_its_link():
 @pytest.mark.parametrize("first", [120, 80])
 def test_the_joint_prediction_is_that_of_a_dense_gp_however_the_rows_came(first):
     model = GPRegressor(kernel="rbf").fit(X[:first], 10 * Y[:first])
+    before = model.lengthscales_
     model = model if first == 120 else model.partial_fit(X[first:], 10 * Y[first:])
+    assert model.method_ == "exact" and model.lengthscales_ == before
     rows = gp.summary(model).rows
     variance, level, noise = (
         rows[name].value

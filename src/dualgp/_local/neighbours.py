@@ -41,12 +41,8 @@ def _split(kernel: AbstractKernel, num_columns: int) -> tuple[AbstractKernel, li
     if isinstance(kernel, Sum):
         rest = tuple(part for part in kernel.kernels if not isinstance(part, Categorical))
         offsets = tuple(part for part in kernel.kernels if isinstance(part, Categorical))
-        if (
-            rest
-            and 0
-            < len(own := kernel._replace(kernels=offsets)._levels(num_columns))
-            <= _MOST_GROUPS
-        ):
+        own = kernel._replace(kernels=offsets)._levels(num_columns)
+        if rest and 0 < len(own) <= _MOST_GROUPS:
             return kernel._replace(kernels=rest), own
     return kernel, []
 

@@ -221,9 +221,8 @@ class AbstractGP(BaseEstimator, AbstractSaved):
             self.method_, self.model_, self.history_, self.error_bars_, self.draws_, self.scores_
         )
         if isinstance(self.model_, AbstractVariationalFamily):
-            methods.require_no_known_noise(
-                data := self._dataset(rows, likelihood, encoding, scaling)
-            )
+            data = self._dataset(rows, likelihood, encoding, scaling)
+            methods.require_no_known_noise(data)
             fit.model = placing.absorb(
                 self.model_, data, self._count("num_inducing") or methods.ALONE
             )

@@ -76,7 +76,7 @@ class Column:
         if values.kind == "categories" and self.kind == "numbers":
             return Values(values.name, "numbers", values.entries.astype(float))
         are_codes = (values.kind, self.kind) == ("numbers", "categories")
-        # Beyond that, a float no longer tells whole numbers apart.
+        # Beyond 2**53, a float no longer tells whole numbers apart.
         if values.kind != self.kind and not (are_codes and np.nanmax(abs(values.entries)) < 2**53):
             raise ValueError(
                 f"Column {values.name!r} of X holds {values.kind}, but it held {self.kind} in "

@@ -83,10 +83,8 @@ def default_kernel(
 
     `log_variance` is the mode and the width of a prior that keeps it finite on separable classes.
     """
-    pooled, (mode, stddev) = (
-        Pooled(math.log(usual_lengthscale(num_columns)), *pooling),
-        log_variance,
-    )
+    pooled = Pooled(math.log(usual_lengthscale(num_columns)), *pooling)
+    mode, stddev = log_variance
     lengthscale = left_out(partial(PositiveReal, prior=pooled), np.ones(num_columns), "lengthscale")
     wide = LogNormal(mode + stddev**2, stddev)
     variance = left_out(partial(PositiveReal, prior=wide), 1.0, "variance")
