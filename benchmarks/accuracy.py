@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import math
 import resource
+import signal
 import subprocess
 import sys
 import time
@@ -112,9 +114,12 @@ def timed(function, *arguments):
     return function(*arguments), time.perf_counter() - start
 
 
-def score_table(library, name, kernel, directory):
+def score_table(library, name, kernel, directory, seconds="0"):
+    """A fit that lasts longer than any `seconds` ends the process."""
     X, y, X_test, y_test = table(Path(directory), name)
+    signal.alarm(int(seconds))
     (predict, more), fitting = timed(globals()[f"with_{library}"], X, y, name, kernel)
+    signal.alarm(0)
     (mean, variance), predicting = timed(predict, X_test)
     result = {"fit s": fitting, "predict s": predicting, **more}
     if name in CLASSES:
@@ -230,20 +235,28 @@ def in_process(task, library, *arguments):
     """One measurement in a new process, so that its time includes compiling."""
     python = interpreter(library if library in ("dualgp", "gpjax", "gpytorch") else "accuracy")
     job = json.dumps([task, library, *map(str, arguments)])
-    output = subprocess.run([python, __file__, "--job", job], stdout=subprocess.PIPE, check=True)
-    result = json.loads(output.stdout.splitlines()[-1])
+    output = subprocess.run([python, __file__, "--job", job], stdout=subprocess.PIPE)
+    if output.returncode == -signal.SIGALRM:
+        result = {"unfinished after s": arguments[-1]}
+    else:
+        output.check_returncode()
+        result = json.loads(output.stdout.splitlines()[-1])
     print(job, result, file=sys.stderr)
     return result
 
 
 def table_rows(options):
     for name in options.cases or [*TABLES.split(), *CLASSES]:
-        is_small = name in ("concrete", "airfoil")
+        is_small, limit = name in ("concrete", "airfoil"), 0
         for library in options.libraries:
             kernels = options.kernels if library == "dualgp" else ["-"]
             for kernel in kernels if library != "sklearn" or is_small else []:
                 labels = {"table": name, "library": library, "kernel": kernel}
-                yield labels, in_process("table", library, name, kernel, options.data)
+                seconds = 0 if library == "dualgp" else limit
+                result = in_process("table", library, name, kernel, options.data, seconds)
+                if library == "dualgp":
+                    limit = max(limit, math.ceil(options.patience * result["fit s"]))
+                yield labels, result
 
 
 def scale_rows(options):
@@ -272,6 +285,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["table", "scale", "prediction", "evidence"])
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--patience", type=float, default=0, help="in multiples of dualgp's time")
     parser.add_argument("--cases", nargs="+")
     parser.add_argument("--kernels", nargs="+", default=["RBF", "Matern32", "Matern12"])
     parser.add_argument(

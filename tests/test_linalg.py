@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.linalg import solve_triangular
 
-from dualgp._numerics import linalg
+from dualgp._numerics import linalg, small_factors
 
 SIZES = [5, 384, 401, 800]
 
@@ -84,3 +84,13 @@ def test_undoing_a_broadcast_sums_every_latent(count):
     array = jax.device_put(random(count, 2, 2))
     assert_close(linalg.sum_to(array, 1), np.sum(np.asarray(array), 0, keepdims=True))
     assert_close(linalg.sum_to(array, count), array)
+
+
+@pytest.mark.parametrize("size", [1, 2, 25, 33])
+def test_many_small_factors(size):
+    """Rows of sizes from 1e-6 to 1e6 only rescale the factor, so they must cost no accuracy."""
+    matrices, units = positive_definite(7, size), np.logspace(6, -6, size)[:, None]
+    expected, scaled = inverse_of(np.linalg.cholesky(matrices)).mT, units * matrices * units.T
+    assert_close(units * jax.jit(small_factors.inverse_factors)(scaled), expected)
+    assert_close(units.T * jax.jit(small_factors.last_of_inverse)(scaled), expected[..., -1])
+    assert np.isnan(jax.jit(small_factors.last_of_inverse)(-matrices)).all()

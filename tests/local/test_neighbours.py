@@ -25,8 +25,9 @@ from scipy.spatial.distance import cdist
 
 import dualgp as gp
 from dualgp._data.row_sums import Rows
+from dualgp._inference.row_models import Neighbourhoods
 from dualgp._local import conditional
-from dualgp._local.layout import sample_ranks
+from dualgp._local.layout import Layout, sample_ranks
 from dualgp._local.search import GroupedSpace, Space
 from dualgp._sparse.basis import SparseModel
 from dualgp.objectives import log_marginal_likelihood
@@ -90,15 +91,20 @@ def test_its_error_falls_as_neighbours_are_added():
     assert errors[0] > 2 * errors[1] > 4 * errors[2]
 
 
-def test_the_closed_form_gradient_is_autodiffs():
+@pytest.mark.parametrize("step", [2, 4], ids=["shared features", "each block's own"])
+def test_the_closed_form_gradient_is_autodiffs(step):
     y = np.c_[Y, np.where(X[:, 0] > 1, np.nan, -Y)]
     joint = model(
         gp.likelihoods.Gaussian([0.3, 0.5], 2),
         gp.kernels.Matern52([0.7, 1.2]) + gp.kernels.Linear(),
     )
-    ranks = np.arange(0, N, 2)
-    index = jnp.column_stack([Space(X).earlier(ranks, 6), ranks])
-    arguments = Rows.of(gp.Dataset(X, y, weights=DATA.weights)), index, jnp.linspace(1, 3, N // 2)
+    ranks = np.arange(0, N, step)
+    index = jnp.column_stack([Space(X).earlier(ranks, 7), ranks])
+    arguments = (
+        Rows.of(gp.Dataset(X, y, weights=DATA.weights)),
+        index,
+        jnp.linspace(1, 3, N // step),
+    )
     sparse = SparseModel(paramax.unwrap(joint), jnp.asarray(TEST))
     found = eqx.filter_jit(conditional.evidence_and_gradient)(sparse, *arguments)
     expected = eqx.filter_jit(eqx.filter_value_and_grad(conditional.evidence))(sparse, *arguments)
@@ -168,11 +174,16 @@ def test_it_is_refused_under_jit():
 
 
 @pytest.mark.optimised
-def test_a_few_repeats_that_disagree_keep_the_noise_from_vanishing():
+@pytest.mark.parametrize("finder", ["roughness", "audit"])
+def test_a_few_repeats_that_disagree_keep_the_noise_from_vanishing(finder, monkeypatch):
     """Only 3 of 20,003 rows show any noise, and a sample of a tenth of them is likely to miss all.
 
     Each has the squared error 1 / (2σ²), which alone is 100 nats a row at σ = 0.001.
     """
+    if finder == "audit":
+        monkeypatch.setattr(Layout, "roughest", lambda self, y, count: np.full(count, -1))
+    else:
+        monkeypatch.setattr(Neighbourhoods, "audit", lambda *_: None)
     x = np.random.default_rng(0).uniform(0, 50, 20_000)
     data = gp.Dataset(np.r_[x, x[:3]], np.r_[np.sin(x), np.sin(x[:3]) + 1])
     joint = gp.gps.Prior(gp.kernels.RBF()) * gp.likelihoods.Gaussian()

@@ -81,8 +81,8 @@ class Neighbourhoods:
 
     def first_round(self, model: JointModel, audit: PyTree = None, num_params: int = 0) -> Round:
         """`audit` is the outliers that an earlier attempt missed, and the number of attempts."""
-        outliers, audits = audit or (np.full(_OUTLIERS, -1), 0)
         settled, zero = unsettled(self.data.n, model.likelihood), np.int64(0)
+        outliers, audits = audit or (self._suspects(model, num_params), 0)
         mean = np.zeros((model.likelihood.num_latents, max(self.num_inducing, 1)))
         progress = np.float64(np.inf), zero, np.int64(audits)
         previous = None if settled is None else np.full(num_params, np.nan)
@@ -126,12 +126,25 @@ class Neighbourhoods:
             or int(last.audits) >= _MOST_AUDITS
         ):
             return None
-        errors = np.asarray(self._on_all_rows(model, last)[3][0])
+        _, _, (_, sites), (errors, _), _ = jax.device_get(self._on_all_rows(model, last))
         ranks: np.ndarray = np.argsort(self.order).take(np.asarray(last.index)[:, -1])
         sampled = np.asarray(last.weight) @ errors.take(ranks)
-        if errors.sum() - sampled <= 2 * _MISSED * self.data.n:
+        # A row beside an inducing input is a surprise only until `v` has seen it.
+        slope = sites.vector - np.matvec(sites.matrix, np.asarray(last.mean))
+        precision = sites.matrix + np.eye(slope.shape[1])
+        explained = np.vdot(slope, np.linalg.solve(precision, slope[..., None]))
+        if errors.sum() - explained - sampled <= 2 * _MISSED * self.data.n:
             return None
         return np.sort(np.argpartition(-errors, _OUTLIERS)[:_OUTLIERS]), int(last.audits) + 1
+
+    def _suspects(self, model: JointModel, num_params: int) -> np.ndarray:
+        """The outliers that an `audit` is likeliest to find, if there is a sample to train on."""
+        if not (num_params and model.likelihood.is_gaussian and self.data.n > _SAMPLED_ROWS):
+            return np.full(_OUTLIERS, -1)
+        data = self.data.on_host()
+        y = data.y if data.offset is None else data.y - data.offset
+        y = y if data.weights is None else np.where(data.weights[:, None] > 0, y, np.nan)
+        return Layout(_unwrap(model).prior, self.X, self.order).roughest(np.asarray(y), _OUTLIERS)
 
     def _drawn(self, model: JointModel, last: Round, sweeps: int) -> Round:
         """`last`, with its neighbours, inducing inputs and sites renewed for `model`."""
@@ -146,7 +159,7 @@ class Neighbourhoods:
 
     def _on_all_rows(self, model: JointModel, last: Round) -> tuple:
         """An audit that ends the fit has already done the work of its last pass."""
-        if self._last[0] is not last or not eqx.tree_equal(self._last[1], model):
+        if self._last[0] is not last or not _are_equal(self._last[1], model):
             layout = Layout(_unwrap(model).prior, self.X, self.order)
             sweeps = int(np.clip(_LAST_ROW_VISITS / self.data.n, 4, 300))
             self._last = last, model, self._condition(model, last, layout, _EXACT, sweeps)
@@ -180,6 +193,10 @@ def _condition_locally(
         settled, remaining = settle(model, rows.with_state(settled), cavities, *limits)
     seen = observe(model.likelihood, rows.with_state(settled))
     return settled, seen, *tied(seen, last.mean), remaining
+
+
+def _are_equal(first: JointModel, second: JointModel) -> bool:
+    return bool(eqx.tree_equal(*jax.device_get((first, second))))
 
 
 def _check(value: Array, remaining: Array, num_rows: int) -> None:

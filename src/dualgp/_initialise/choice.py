@@ -20,6 +20,8 @@ from dualgp.likelihoods.base import row_weights, total_log_density
 
 _SWEEPS, _POLISHING_STEPS = 2, 24
 _INDUCING_PRECISION = 1e3  # Relative to a row's, so that they have about the default jitter.
+# A sample cannot show that no row has noise, and noise that is lost in rounding has no gradient.
+_LEAST_NOISE = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,9 +102,13 @@ class _Choice:
             is_beaten = freedom.is_beaten(gain, rows.weights) & self.can_tell
             point, free = xp.where(is_beaten, rival.point, point), free | is_beaten
             left_out = xp.where(is_beaten, rival.left_out, left_out)
-        if Z is not None and self.group.noise_field and (is_traced(free) or free.any()):
+        if self.group.noise_field and (is_traced(free) or free.any()):
             noise = xp.asarray(unwrapped(slots.at(point).likelihood).obs_stddev)
-            noise = noise * xp.exp(_rounded(xp.log(self._unexplained(Z, rows, point)[0]) / 2))
+            if Z is None:
+                least = _LEAST_NOISE * (rows.share < 1) * xp.sqrt(self.clues.variances[1])
+                noise = xp.where(noise < least, least, np.nan)
+            else:
+                noise = noise * xp.exp(_rounded(xp.log(self._unexplained(Z, rows, point)[0]) / 2))
             point = slots.changed(point, {"likelihood.obs_stddev": noise}, free)
         return slots.at(point, free & (point != slots.point)), left_out
 

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from dualgp._data.row_sums import Rows, sum_rows
 from dualgp._local.observations import Observations, noisy, observe, remainders
-from dualgp._numerics.linalg import cholesky, last_of_inverse
+from dualgp._numerics.linalg import cholesky, matmul, matmul_transposed, sum_to, transposed_matmul
+from dualgp._numerics.small_factors import inverse_factors, last_of_inverse
 from dualgp._sparse.basis import Basis, SparseModel
 from dualgp._sparse.sites import Sites
 
@@ -48,7 +49,7 @@ class Blocks(eqx.Module):
 
     def whitener(self) -> Float[Array, "L B n n"]:
         """The inverse of the upper Cholesky factor of `C`."""
-        return cholesky(self._covariances()).inverse_upper.reshape(self.gram.shape)
+        return inverse_factors(self._covariances()).reshape(self.gram.shape)
 
     def filtered(self, whitener: Float[Array, "L B n n"] | None = None) -> "Filtered":
         last = last_of_inverse(self._covariances()) if whitener is None else whitener[..., -1]
@@ -66,14 +67,24 @@ class Filtered(eqx.Module):
     d: Float[Array, "L B"]
 
 
+def _cross(basis: Basis, X: Float[Array, "N D"]) -> Float[Array, "L N M"]:
+    """The inducing inputs are placed, not trained, and a derivative in them is slow."""
+    return basis.sparse.prior.cross(X, jax.lax.stop_gradient(basis.sparse.Z))
+
+
 def _whitened(basis: Basis, X: Float[Array, "N D"]) -> Float[Array, "L N M"]:
-    return basis.sparse.prior.cross(X, basis.sparse.Z) @ basis.factor.inverse_upper
+    return _cross(basis, X) @ basis.factor.inverse_upper
+
+
+def _are_shared(basis: Basis, X: Float[Array, "N D"], index: Array) -> bool:
+    """Whether the blocks at `index` would compute each row many times, and there is room not to."""
+    entries = len(X) * basis.factor.upper.size // len(basis.sparse.Z)
+    return 3 * len(X) < index.size and entries <= _MOST_FEATURES
 
 
 def features(basis: Basis, X: Float[Array, "N D"], index: Array) -> Float[Array, "L N M"] | None:
-    """Every row's, if the blocks at `index` would compute each many times and there is room."""
-    entries = len(X) * basis.factor.upper.size // len(basis.sparse.Z)
-    return _whitened(basis, X) if 3 * len(X) < index.size and entries <= _MOST_FEATURES else None
+    """Every row's, if they are worth keeping for the blocks at `index`."""
+    return _whitened(basis, X) if _are_shared(basis, X, index) else None
 
 
 def features_at(features: Float[Array, "L N M"] | None, index: Array) -> Array | None:
@@ -89,7 +100,7 @@ def factorise(sparse: SparseModel) -> Basis:
     """With no inducing inputs, one that explains nothing stands in, so that no array is empty."""
     Z = sparse.Z if len(sparse.Z) else jnp.zeros((1, sparse.Z.shape[1]))
     # What jitter hides is kept among the neighbours, so it need not follow the noise.
-    factor = cholesky(sparse.prior.jittered_gram(Z))
+    factor = cholesky(sparse.prior.jittered_gram(jax.lax.stop_gradient(Z)))
     factor = factor if len(sparse.Z) else jax.tree.map(jnp.zeros_like, factor)
     return Basis(SparseModel(sparse.model, Z), factor)
 
@@ -128,7 +139,9 @@ def tie(
         whitener = blocks.whitener() if keep_whiteners else None
         rows = blocks.filtered(whitener)
         pulled = rows.w * (weight / rows.d)[..., None]
-        sites = Sites(jnp.sum(pulled * rows.r[..., None], axis=1), pulled.mT @ rows.w)
+        sites = Sites(
+            jnp.sum(pulled * rows.r[..., None], axis=1), transposed_matmul(pulled, rows.w)
+        )
         value = -jnp.sum(weight * (jnp.log(rows.d) + rows.r**2 / rows.d)) / 2
         if whitener is not None:
             return (value, sites), whitener.swapaxes(0, 1)
@@ -158,43 +171,56 @@ def _evidence(basis: Basis, rows: Rows, index: Array, weight: Array, known: Arra
 
 
 def evidence_and_gradient(sparse: SparseModel, rows: Rows, index: Array, weight: Array) -> tuple:
-    """`evidence`, its gradient and the mean of `v`. Autodiff sees no block's factorisation."""
+    """`evidence`, its gradient and the mean of `v`. Autodiff sees no block's factorisation.
+
+    A block's gradient in its features has rank two, so those are not whitened again either: only a
+    few vectors are.
+    """
 
     def shared(sparse: SparseModel) -> tuple:
-        return (basis := factorise(sparse)), features(basis, rows.X, index)
+        basis = factorise(sparse)
+        return basis, _cross(basis, rows.X) if _are_shared(basis, rows.X, index) else None
 
     (basis, known), pull_shared = eqx.filter_vjp(shared, sparse)
-    value, posterior, whiteners = _evidence(basis, rows, index, weight, known)
+    inverse = basis.factor.inverse_upper
+    whitened = None if known is None else known @ inverse
+    value, posterior, whiteners = _evidence(basis, rows, index, weight, whitened)
     mean, covariance = posterior.mean[:, None], posterior.covariance
 
     def visit(weight: Array, index: Array, whitener: Array) -> tuple:
-        def blocks_of(basis: Basis, whitened: Array | None) -> Blocks:
+        def blocks_of(basis: Basis, cross: Array | None) -> Blocks:
             members = jax.tree.map(lambda array: array[index.ravel()], rows)
             seen = observe(basis.sparse.likelihood, members)
             target, root = (part.reshape(*index.shape, -1) for part in (seen.target, seen.root))
             seen = Observations(target, root * (index >= 0)[..., None])
-            return Blocks.of(basis, rows.X[index], seen, whitened)
+            cross = _cross(basis, members.X) if cross is None else cross
+            return Blocks.of(basis, rows.X[index], seen, cross)
 
         blocks, pull = eqx.filter_vjp(blocks_of, basis, features_at(known, index))
-        whitener, W = whitener.swapaxes(0, 1), blocks.whitened
+        whitener, cross = whitener.swapaxes(0, 1), blocks.whitened
         own = blocks.filtered(whitener)
-        u, w, d = own.u, own.w, own.d[..., None]
+        u, w, d = own.u, matmul(own.w, inverse), own.d[..., None]
         error, spread = own.r[..., None] - jnp.sum(w * mean, -1, keepdims=True), w @ covariance
         misfit, h = error**2 + jnp.sum(spread * w, -1, keepdims=True), spread - error * mean
-        right = error * blocks.residual + jnp.sum(W * h[:, :, None], axis=-1)
+        right = jnp.sum(cross * matmul_transposed(h, inverse)[:, :, None], axis=-1)
+        right += error * blocks.residual
         # Without its last column, the whitener is that of the neighbours alone.
         half = jnp.sum(whitener * right[..., None], axis=-2).at[..., -1].set(0.0)
         z = jnp.sum(whitener * half[:, :, None], axis=-1)
         share = weight[:, None] / d
         t = share * ((misfit / d - 1) * u / 2 + z)
-        along = jnp.sum(t[..., None] * W, axis=-2) + share * h
-        by_whitened = -u[..., None] * along[:, :, None] - t[..., None] * w[:, :, None]
-        by_blocks = Blocks(u[..., None] * t[:, :, None], by_whitened, -share * error * u)
+        t_cross = jnp.sum(t[..., None] * cross, axis=-2)
+        along = matmul(t_cross, inverse) + share * h
+        by_u, by_t = (matmul_transposed(part, inverse)[:, :, None] for part in (along, w))
+        by_cross = -u[..., None] * by_u - t[..., None] * by_t
+        by_blocks = Blocks(u[..., None] * t[:, :, None], by_cross, -share * error * u)
         by_basis, by_own = pull(by_blocks)
-        return (
-            by_basis,
-            None if known is None else jnp.zeros_like(known).at[:, index].add(by_own),
-        ), None
+        by_inverse = transposed_matmul(jnp.hstack([own.w, t_cross]), -jnp.hstack([along, w]))
+        by_basis = eqx.tree_at(
+            lambda basis: basis.factor.inverse_upper, by_basis, sum_to(by_inverse, len(inverse))
+        )
+        by_known = None if known is None else jnp.zeros_like(known).at[:, index].add(by_own)
+        return (by_basis, by_known), None
 
     gradient, by_known = _over_blocks(visit, basis, index, weight, whiteners)[0]
     rest = eqx.filter_grad(_own_remainders)(basis, rows, index, weight)

@@ -59,6 +59,18 @@ class Layout:
         """For the rows at `ranks`: their nearest earlier rows, and then themselves."""
         return self._as_rows(np.column_stack([self.space.earlier(ranks, count), ranks]))
 
+    def roughest(self, y: Float[np.ndarray, "N L"], count: int) -> Int[np.ndarray, " count"]:
+        """The ranks of the rows that differ most from their nearest earlier row, for its distance.
+
+        A few of them can decide how much noise there is, and a random sample would miss those.
+        """
+        points, y = self.space.points, y[self.order]
+        nearest = self.space.whole.earlier(np.arange(len(y)), 1)[:, 0].clip(0)
+        distance = np.linalg.norm(points - points[nearest], axis=1)
+        jumps = np.nansum((y - y[nearest]) ** 2, axis=1)
+        roughness = jumps / (distance + (1e-6 * distance.mean() or 1.0))
+        return np.sort(np.argsort(-roughness, kind="stable")[:count])
+
     def others(self, count: int) -> Int[np.ndarray, "N K"]:
         """For every row of `X`, its nearest other rows."""
         return self._as_rows(self.space.others(count))[np.argsort(self.order)]

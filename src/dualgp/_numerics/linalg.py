@@ -5,7 +5,6 @@ an array to transpose it, which costs a quarter of an M x M product, so factors 
 LAPACK returns them and `matmul_transposed` stands in for `a @ b.mT`.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 
@@ -74,7 +73,7 @@ def _refined(matrix: Array, inverse: Array, right: Array) -> Array:
     return rough + matmul(inverse, right - matmul(matrix, rough))
 
 
-def _one_at_a_time(function: Callable) -> Callable:
+def one_at_a_time(function: Callable) -> Callable:
     """Map a LAPACK routine over the latent axis, and over a user's `vmap`, in sequence.
 
     A batched call waits on XLA's thread pool from inside it, and two at once deadlock two cores.
@@ -114,7 +113,7 @@ def _inverse_transpose(lower: Float[Array, "M M"]) -> Float[Array, "M M"]:
     return jnp.block([[first, corner], [jnp.zeros(corner.shape[::-1]), second]])
 
 
-_factorise_each, _invert_each = _one_at_a_time(_factorise), _one_at_a_time(_invert)
+_factorise_each, _invert_each = one_at_a_time(_factorise), one_at_a_time(_invert)
 
 
 @jax.custom_jvp
@@ -129,24 +128,6 @@ def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Cholesky, Cholesky]:
     half = lower_half(factor.inverse @ symmetrise(*tangents) @ factor.inverse_upper)
     inverse_upper = -matmul_transposed(factor.inverse_upper, half)
     return factor, Cholesky(half.mT @ factor.upper, inverse_upper)
-
-
-def _solve_for_last(matrix: Float[Array, "M M"]) -> Float[Array, " M"]:
-    lower, last = lax.linalg.cholesky_p.bind(matrix.T), jnp.eye(len(matrix))[:, -1:]
-    options = {"left_side": True, "lower": True, "transpose_a": True}
-    return lax.linalg.triangular_solve(lower, last, **options)[:, 0]
-
-
-@jax.custom_jvp
-def last_of_inverse(matrices: Float[Array, "K M M"]) -> Float[Array, "K M"]:
-    """The last column of `cholesky(matrices).inverse_upper`, at a fraction of its cost."""
-    return _solve_each_for_last(matrices)
-
-
-_solve_each_for_last = _one_at_a_time(_solve_for_last)
-last_of_inverse.defjvp(
-    functools.partial(jax.jvp, lambda matrices: cholesky(matrices).inverse_upper[..., -1])
-)
 
 
 @jax.custom_jvp
@@ -177,6 +158,13 @@ def matmul_transposed(
 ) -> Float[Array, "_ P N"]:
     """`left @ right.mT`."""
     return _contract(left, right, 1)
+
+
+def transposed_matmul(
+    left: Float[Array, "_ M P"], right: Float[Array, "_ M N"]
+) -> Float[Array, "_ P N"]:
+    """`left.mT @ right`. XLA is five times slower if it folds this transpose into the product."""
+    return matmul(lax.optimization_barrier(left.mT), right)
 
 
 def _contract(left: Array, right: Array, axis: int) -> Array:

@@ -105,7 +105,7 @@ class LBFGSStep(AbstractStep[LBFGSState]):
         return int(state.phase) == _DONE
 
     def warn_if_unfinished(self, state: LBFGSState) -> None:
-        if state.best.remaining > (0.1 if self.is_done(state) else 1.0):
+        if state.best.remaining > (0.1 if self.has_converged(state) else 1.0):
             warn(
                 "The sites did not converge: a further step would still move q by "
                 f"{state.best.remaining:.2g} nats. For EP, a smaller power is more stable.",
