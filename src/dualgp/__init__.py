@@ -5,6 +5,7 @@ from types import ModuleType
 
 from dualgp import (
     clues,
+    explanations,
     gps,
     inducing,
     io,
@@ -13,6 +14,7 @@ from dualgp import (
     mean_functions,
     natural_gradients,
     objectives,
+    outputs,
     parameters,
     priors,
     row_posteriors,
@@ -23,6 +25,7 @@ from dualgp._data.dataset import Dataset
 from dualgp._inference.leave_one_out import leave_one_out
 from dualgp._inference.online import update
 from dualgp._initialise.start import initialise
+from dualgp.explanations import coefficients, effect, importance
 from dualgp.io.models import load, save
 from dualgp.io.summaries import summary
 from dualgp.parameters import freeze
@@ -34,20 +37,26 @@ from dualgp.training import (
     fit_lbfgs,
     fit_natgrads,
     fit_neighbours,
+    fit_outputs,
 )
 
 __all__ = [
     "Dataset",
     "TrainingDiverged",
     "clues",
+    "coefficients",
+    "effect",
+    "explanations",
     "fit",
     "fit_ep",
     "fit_exact",
     "fit_lbfgs",
     "fit_natgrads",
     "fit_neighbours",
+    "fit_outputs",
     "freeze",
     "gps",
+    "importance",
     "inducing",
     "initialise",
     "io",
@@ -58,6 +67,7 @@ __all__ = [
     "mean_functions",
     "natural_gradients",
     "objectives",
+    "outputs",
     "parameters",
     "priors",
     "row_posteriors",

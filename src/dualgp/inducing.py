@@ -10,11 +10,13 @@ import jax
 import numpy as np
 import paramax
 from jaxtyping import Float, Int
+from scipy.spatial import cKDTree
 
 from dualgp._data.tables import finite_table
 from dualgp._numerics.arrays import AnyArray, Integer, Key, as_columns, as_inputs, require_count
 from dualgp._numerics.blas import one_blas_thread
 from dualgp.kernels import AbstractKernel
+from dualgp.kernels.columns import discrete_columns
 from dualgp.parameters import ParameterLike, freeze_inside
 
 __all__ = ["greedy_variance", "kmeans"]
@@ -28,7 +30,13 @@ _SHORTLIST_ROWS = 512
 
 
 @np.errstate(under="ignore")
-def kmeans(X: ParameterLike, num_inducing: Integer, *, key: Key | Integer | None = None) -> Matrix:
+def kmeans(
+    X: ParameterLike,
+    num_inducing: Integer,
+    *,
+    kernel: AbstractKernel | paramax.NonTrainable | None = None,
+    key: Key | Integer | None = None,
+) -> Matrix:
     """Distinct k-means centres of `X`, found on standardised columns and returned in X's units.
 
     If `X` has no more than `num_inducing` distinct rows, those are returned.
@@ -36,6 +44,7 @@ def kmeans(X: ParameterLike, num_inducing: Integer, *, key: Key | Integer | None
     Args:
         X: Inputs, `(rows, columns)`. A vector is one column.
         num_inducing: How many centres to find.
+        kernel: In the columns that this reads as levels, a centre takes those of its nearest row.
         key: A JAX key or an integer. Without one, every call gives the same result.
 
     Example:
@@ -58,7 +67,10 @@ def kmeans(X: ParameterLike, num_inducing: Integer, *, key: Key | Integer | None
 
     with one_blas_thread():
         seeds = _seeds(points, weights, count, rng)
-        centres = _lloyd(points, weights, points[seeds]) * scale + mean + rows[0]
+        found = _lloyd(points, weights, points[seeds])
+    centres, kernels = found * scale + mean + rows[0], [] if kernel is None else [kernel]
+    if levels := discrete_columns(map(freeze_inside, kernels), rows.shape[1]):
+        centres[:, levels] = rows[np.ix_(cKDTree(points).query(found)[1], levels)]
     # Centres can coincide once rounded to X's units. The seeds cannot, so they fill any gap.
     distinct = dict.fromkeys(_row_bytes(np.vstack([centres, rows[seeds]])))
     return _from_bytes(distinct)[:count]
@@ -101,10 +113,10 @@ def greedy_variance(
         return rows[_greedy_pivots(rows, count, kernel, rng)]
 
 
-def centres_in(points: Matrix, X: Matrix, count: int, has_levels: bool = False) -> Matrix:
+def centres_in(points: Matrix, X: Matrix, count: int, can_average: bool) -> Matrix:
     """The means of `count` clusters of the rows of `X`, which are found among their `points`.
 
-    The mean of some levels is no level, so if `X` has any, a row stands for each cluster.
+    Levels and longitudes have no mean. Unless it `can_average`, a row stands for each cluster.
     """
     if count == 0 or len(X) <= count:
         return X[:count]
@@ -113,7 +125,7 @@ def centres_in(points: Matrix, X: Matrix, count: int, has_levels: bool = False) 
     joined, weights = np.hstack([(X - X[0]) / unit, points - points[0]]), np.ones(len(X))
     with one_blas_thread():
         seeds = _seeds(joined, weights, count, _generator(None))
-        if has_levels:
+        if not can_average:
             return X[seeds]
         return X[0] + unit * _lloyd(joined, weights, joined[seeds])[:, : X.shape[1]]
 

@@ -4,6 +4,7 @@ Run it with a new name when the format grows: `python tests/data/write_saved_mod
 The files already here stand for users' files, so they are never rewritten.
 """
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -66,6 +67,10 @@ def build():
     options = {"model": dual.model, "train_data": rows, "num_iters": 0}
     models.append(gp.fit_exact(**options)[0])
     models.append(gp.fit_neighbours(**options, num_neighbours=1, num_inducing=3)[0])
+    places = kernels.OnSphere(kernels.Matern32(300.0, 0.8), radius=3000.0)
+    outputs = gp.Dataset(rows.X, np.c_[rows.y, np.where(rows.y > 0, np.nan, 5 * rows.y + 1)])
+    fit = functools.partial(gp.fit_exact, num_iters=0)
+    models.append(gp.fit_outputs(kernel=places, train_data=outputs, fit=fit)[0])
     observed = [
         (likelihoods.Binomial("probit"), [2.0, 5.0], 0.3),
         (likelihoods.Poisson(), 2.0, 0.3),

@@ -19,6 +19,7 @@ from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.terms import Variational
 from dualgp.likelihoods import Predictive
 from dualgp.objectives.bounds import require_full_data
+from dualgp.outputs import CorrelatedOutputs
 from dualgp.prediction.fitted import (
     AbstractFittedModel,
     conditioned,
@@ -28,11 +29,12 @@ from dualgp.prediction.fitted import (
 from dualgp.row_posteriors.models import AbstractRowPosterior, ExactPosterior
 
 
-def leave_one_out(q: AbstractFittedModel, data: Dataset) -> Predictive:
+def leave_one_out(q: AbstractFittedModel | CorrelatedOutputs, data: Dataset) -> Predictive:
     """The predictive distribution of each training row without itself, at fixed hyperparameters.
 
     For the exact model with Gaussian noise this is what refitting would give. Otherwise the row's
-    site is taken out, and the other rows keep theirs. A row goes with all of its weight.
+    site is taken out, and the other rows keep theirs. A row goes with all of its weight. Of
+    correlated outputs one value is left out at a time, and the rest of its row stays.
 
     Args:
         q: Any fitted model.
@@ -47,11 +49,19 @@ def leave_one_out(q: AbstractFittedModel, data: Dataset) -> Predictive:
         >>> print(gp.leave_one_out(q, data).mean.round(3))
         [2. 1.]
     """
+    moments = (
+        _of_outputs(q, data) if isinstance(q, CorrelatedOutputs) else left_out_moments(q, data)
+    )
+    return predictive_for(data, q.likelihood, *moments)
+
+
+def left_out_moments(q: AbstractFittedModel, data: Dataset) -> tuple[Array, Array]:
+    """Each row's latent mean and variance `(N, L)` without itself, and without its offset."""
     require_fitted(q)
     q.check_data(data)
     require_full_data("leave_one_out", data)
     if isinstance(q, AbstractRowPosterior):
-        _require_training_rows(q, data)
+        require_training_rows(q, data)
     if isinstance(q, ExactPosterior):
         mean, variance = _of_exact(q)
     elif isinstance((given := conditioned(q)).basis, LocalBasis):
@@ -64,10 +74,21 @@ def leave_one_out(q: AbstractFittedModel, data: Dataset) -> Predictive:
         mean, variance = _of_neighbours(given.basis, given.posterior, others)
     else:
         mean, variance = _of_family(given.basis, given.posterior, data)
-    return predictive_for(data, q.likelihood, mean, variance)
+    return mean, variance
 
 
-def _require_training_rows(q: AbstractRowPosterior, data: Dataset) -> None:
+def _of_outputs(q: CorrelatedOutputs, data: Dataset) -> tuple[Array, Array]:
+    """A gap has nothing to leave out, so it is predicted as any new value is."""
+    found = left_out_moments(q._fitted(), q.stacking.dataset(data))
+    is_seen = ~np.isnan(np.asarray(data.y)).ravel()
+    table = np.zeros((2, len(is_seen)))
+    table[:, is_seen] = np.reshape(found, (2, -1))
+    if not is_seen.all():
+        table[:, ~is_seen] = q.stacked.marginals(q.stacking.inputs(data.X)[~is_seen])
+    return q._moments(list(table), is_level=True)
+
+
+def require_training_rows(q: AbstractRowPosterior, data: Dataset) -> None:
     X = paramax.unwrap(q.inputs)
     if X.shape != data.X.shape or not (is_traced((X, data.X)) or np.array_equal(X, data.X)):
         raise ValueError(

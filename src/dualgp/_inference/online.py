@@ -6,6 +6,7 @@ Turner, 2017), so the new rows' sites are added to them.
 
 import warnings
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import equinox as eqx
 import jax
@@ -32,6 +33,7 @@ from dualgp._sparse.posterior import Posterior
 from dualgp._sparse.sites import Sites
 from dualgp._sparse.terms import elbo_sites
 from dualgp.objectives.bounds import check_model_and_data
+from dualgp.outputs import CorrelatedOutputs
 from dualgp.parameters import Real, is_wrapper
 from dualgp.variational_families.base import AbstractVariationalFamily
 from dualgp.variational_families.dual import HoldSites
@@ -42,7 +44,7 @@ _MOST_STEPS = 1000
 _BLOCK_ROWS = 2**16
 
 
-def update[Family: AbstractVariationalFamily](
+def update[Family: AbstractVariationalFamily | CorrelatedOutputs](
     q: Family, new_data: Dataset, *, inducing_inputs: ArrayLike | AbstractUnwrappable | None = None
 ) -> Family:
     """A copy of `q` that has also seen `new_data`, with the same hyperparameters.
@@ -51,7 +53,7 @@ def update[Family: AbstractVariationalFamily](
     and the earlier rows keep the sites that they had.
 
     Args:
-        q: Any variational family.
+        q: Any variational family, or correlated outputs that were fitted with inducing inputs.
         new_data: Rows that `q` has not seen. Each counts as its weight, whatever `n_total` says.
         inducing_inputs: Any number of inducing inputs to move to first. Nothing is lost if they
             include the old ones.
@@ -66,6 +68,14 @@ def update[Family: AbstractVariationalFamily](
         >>> print(q.marginals([0.0])[0].round(3))
         [2.]
     """
+    if isinstance(q, CorrelatedOutputs):
+        Z = None if inducing_inputs is None else q.stacking.inputs(paramax.unwrap(inducing_inputs))
+        stacked = _updated(q._fitted(), q.stacking.dataset(new_data, "new_data"), Z)
+        return cast(Family, q._replace(stacked=stacked))
+    return cast(Family, _updated(q, new_data, inducing_inputs))
+
+
+def _updated(q: PyTree, new_data: Dataset, inducing_inputs: PyTree) -> AbstractVariationalFamily:
     check_model_and_data(q, new_data, "new_data")
     if not is_tracing():  # Or q may be a loop's carry, whose structure must not change.
         q = q.for_data(new_data)

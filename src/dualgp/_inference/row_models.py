@@ -15,7 +15,7 @@ from dualgp._data.row_sums import Rows
 from dualgp._inference.row_sites import Round, settle, settle_dense, unsettled
 from dualgp._local import conditional, dense, neighbours
 from dualgp._local.layout import Layout, random_order, sample_ranks
-from dualgp._local.observations import Observations, Settled, observe
+from dualgp._local.observations import Observations, Settled, observe, remainders
 from dualgp._numerics.arrays import is_traced
 from dualgp._numerics.jit import compiled
 from dualgp._sparse.basis import SparseModel
@@ -36,7 +36,8 @@ def exact_posterior(model: JointModel, data: Dataset, settled: Settled | None) -
     """`settled` is where the sweeps start, for a likelihood that needs them."""
     seen, value, remaining = _condition_exactly(model, data, settled)
     _check(value, remaining, data.n)
-    return ExactPosterior(model, jnp.asarray(data.X, float), seen.target, seen.root).for_data(data)
+    X = jnp.asarray(data.X, float)
+    return ExactPosterior(model, X, seen.target, seen.root, value).for_data(data)
 
 
 @compiled
@@ -107,8 +108,11 @@ class Neighbourhoods:
     def posterior(self, model: JointModel, last: Round) -> NeighbourPosterior:
         _, seen, (value, sites), _, remaining = self._on_all_rows(model, last)
         _check(value, remaining, self.data.n)
-        arrays = jax.device_put(self.X), seen.target, seen.root, last.Z, sites.vector, sites.matrix
-        return NeighbourPosterior(model, *arrays, self.num_neighbours).for_data(self.data)
+        rows = jax.device_put(self.X), seen.target, seen.root, value
+        q = NeighbourPosterior(
+            model, *rows, last.Z, sites.vector, sites.matrix, self.num_neighbours
+        )
+        return q.for_data(self.data)
 
     def innovations(self) -> Innovations:
         """Those of the last `posterior`."""
@@ -178,7 +182,7 @@ class Neighbourhoods:
 def _condition_locally(
     model: JointModel, last: Round, data: Dataset, blocks: Array, others: PyTree, limits: tuple
 ) -> tuple:
-    """The sites, their observations, their tie, each block's squared error, and the nats to go."""
+    """The sites, their observations, the evidence and tie, each block's error, and nats to go."""
     model, settled, remaining = paramax.unwrap(model), last.settled, jnp.zeros(())
     basis, rows = conditional.factorise(SparseModel(model, last.Z)), Rows.of(data)
     known = conditional.features(basis, rows.X, blocks)
@@ -191,8 +195,10 @@ def _condition_locally(
 
     if settled is not None:
         settled, remaining = settle(model, rows.with_state(settled), cavities, *limits)
-    seen = observe(model.likelihood, rows.with_state(settled))
-    return settled, seen, *tied(seen, last.mean), remaining
+    seen = observe(model.likelihood, rows := rows.with_state(settled))
+    (value, sites), errors = tied(seen, last.mean)
+    value += sites.log_normaliser() + remainders(model.likelihood, rows).sum()
+    return settled, seen, (value, sites), errors, remaining
 
 
 def _are_equal(first: JointModel, second: JointModel) -> bool:

@@ -23,6 +23,7 @@ from dualgp._sparse.sites import LEAST_PRECISION, RowSites, Sites, towards
 from dualgp._sparse.terms import Variational
 from dualgp.gps import JointModel
 from dualgp.likelihoods import AbstractLikelihood
+from dualgp.likelihoods.gaussian import AbstractGaussian
 from dualgp.natural_gradients.ascent import Ascent
 
 _MOST_STEPS, _CHUNK = 40, 1024
@@ -177,7 +178,21 @@ class RoundSolver(AbstractSolver):
         value, gradient, mean = conditional.evidence_and_gradient(
             SparseModel(sparse.model, start.Z), rows, start.index, start.weight
         )
-        gradient = SparseModel(gradient.model, jnp.zeros_like(sparse.Z))
-        return Solution(
-            value, gradient, Sites.flat(sparse), start._replace(mean=mean), jnp.zeros(())
+        caution, slope = eqx.filter_value_and_grad(_caution)(sparse.model, start.weight)
+        gradient = SparseModel(
+            jax.tree.map(jnp.add, gradient.model, slope), jnp.zeros_like(sparse.Z)
         )
+        return Solution(
+            value + caution, gradient, Sites.flat(sparse), start._replace(mean=mean), jnp.zeros(())
+        )
+
+
+def _caution(model: JointModel, weight: Array) -> Float[Array, ""]:
+    """Keeps the noise from vanishing unless the sample clearly shows that it does.
+
+    This is the prior of Chung et al. (2013), at the strength of a sampled row. A new row has more
+    neighbours than a training row, so its interval depends on noise that the loss can hardly see.
+    """
+    if not isinstance(model.likelihood, AbstractGaussian):
+        return jnp.zeros(())
+    return (weight.mean() - 1) * jnp.log(model.likelihood.obs_stddev**2).sum()

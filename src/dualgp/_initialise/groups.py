@@ -19,6 +19,7 @@ class Group:
         self.index, self.means = index, range(index % num_means, num_means, count)
         self.latents = np.arange(model.likelihood.num_latents)[index::count]
         has_noise = self.latents[-1] < model.likelihood.num_target_columns
+        self.outputs = np.arange(model.likelihood.num_target_columns)[index::count]
         self.noise_field = model.likelihood.noise_field if has_noise else None
 
     def of(self, model: JointModel) -> JointModel:
@@ -44,7 +45,7 @@ class Group:
         if self.noise_field is not None and is_movable(
             old := getattr(likelihood, self.noise_field)
         ):
-            is_own = np.isin(np.arange(old.raw.size), self.latents) if old.raw.ndim else True
+            is_own = np.isin(np.arange(old.raw.size), self.outputs) if old.raw.ndim else True
             raw = to_device(current_numpy().where(is_own, part.likelihood.obs_stddev.raw, old.raw))
             likelihood = likelihood._replace(**{self.noise_field: old._replace(raw=raw)})
         return model._replace(prior=prior, likelihood=likelihood)
@@ -52,7 +53,7 @@ class Group:
     def _own(self, noise: PyTree) -> PyTree:
         """The entries of `noise` that are those of this group's outputs."""
         value = current_numpy().asarray(noise.raw if is_movable(noise) else unwrapped(noise))
-        entries = self.latents if value.ndim else ()
+        entries = self.outputs if value.ndim else ()
         if not is_movable(noise):
             return paramax.non_trainable(Real(value[entries]))
         unset = noise.unset and tuple(

@@ -13,11 +13,19 @@ from dualgp._data.dataset import Dataset
 from dualgp._initialise.choice import Freedom, chosen
 from dualgp._initialise.sample import Sample
 from dualgp._initialise.slots import Slots, by_name, is_movable, unwrapped
-from dualgp._numerics.arrays import as_float, current_numpy, is_traced, numpy_for, to_device
+from dualgp._numerics.arrays import (
+    as_float,
+    current_numpy,
+    is_traced,
+    numpy_for,
+    require,
+    to_device,
+)
 from dualgp._numerics.blas import one_blas_thread
 from dualgp.gps import JointModel
+from dualgp.kernels.columns import discrete_columns
 from dualgp.objectives.bounds import check_joint_model, check_model_and_data
-from dualgp.parameters import as_given, rewrap, trainable_mask
+from dualgp.parameters import Real, as_given, rewrap, trainable_mask
 from dualgp.variational_families import AbstractVariationalFamily
 
 
@@ -74,12 +82,36 @@ def started[Same: JointModel | AbstractVariationalFamily](
             return cast(Same, _started(model, None, sample, keep_given, True))
         assert isinstance(model, AbstractVariationalFamily)
         is_untrained = is_at_prior(model)
-        Z = as_float("inducing_inputs", paramax.unwrap(model.inducing_inputs))
-        q = model._replace(model=_started(model.model, Z, sample, keep_given, is_untrained))
-        if q.model is not model.model and (is_traced(is_untrained) or is_untrained):
+        placed = _on_levels(model, sample, is_untrained)
+        Z = as_float("inducing_inputs", paramax.unwrap(placed.inducing_inputs))
+        q = placed._replace(model=_started(model.model, Z, sample, keep_given, is_untrained))
+        has_moved = placed is not model or q.model is not model.model
+        if has_moved and (is_traced(is_untrained) or is_untrained):
             xp, pairs = current_numpy(), zip(q.stored_prior(), _stored(q), strict=True)
             q = q.with_stored(*(to_device(xp.where(is_untrained, *pair)) for pair in pairs))
         return cast(Same, as_given(q))
+
+
+def _on_levels(
+    q: AbstractVariationalFamily, sample: Sample, may_move: PyTree
+) -> AbstractVariationalFamily:
+    """An inducing input between levels would explain no row, so it takes the nearest level."""
+    levels = discrete_columns(q.prior.kernels, q.num_columns)
+    if not levels:
+        return q
+    xp, Z = current_numpy(), as_float("inducing_inputs", paramax.unwrap(q.inducing_inputs))
+    columns = list(xp.asarray(Z).T)
+    for i in levels:
+        own, seen = columns[i], sample.rows.X[:, i]
+        nearest = seen[xp.abs(own[:, None] - seen).argmin(1)]
+        # The sample may lack a level, but a whole number is likely to be one.
+        columns[i] = xp.where(may_move & (own != xp.round(own)), nearest, own)
+    moved = xp.stack(columns, axis=1)
+    if isinstance(q.inducing_inputs, Real) and is_movable(q.inducing_inputs):
+        return q._replace(inducing_inputs=q.inducing_inputs._replace(raw=to_device(moved)))
+    remedy = "Choose them by inducing.kmeans(X, M, kernel=kernel), or leave them free to move."
+    require("Frozen inducing_inputs", Z, moved == Z, f"levels in the columns {levels}", remedy)
+    return q
 
 
 def has_unset(model: PyTree) -> bool:

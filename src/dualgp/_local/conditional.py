@@ -110,7 +110,7 @@ def gather(seen: Observations, index: Int[Array, "B n"]) -> Observations:
     return Observations(seen.target[index], seen.root[index] * (index >= 0)[..., None])
 
 
-def _over_blocks(visit: PyTree, basis: Basis, index: Array, weight: Array, *state: Array) -> tuple:
+def over_blocks(visit: PyTree, basis: Basis, index: Array, weight: Array, *state: Array) -> tuple:
     """`sum_rows`, with `visit(weight, index, *state)` on chunks of the blocks."""
     rows = Rows(jnp.empty((len(index), 0)), None, weight, state=(index, *state))
     chunk = chunk_size(index.shape[1] - 1, basis.sparse)
@@ -150,7 +150,7 @@ def tie(
         errors = rows.r - jnp.sum(rows.w * errors_at[:, None], axis=-1)
         return (value, sites), (jnp.sum(errors**2 / rows.d, axis=0), rows.d[0])
 
-    return _over_blocks(visit, basis, index, weight)
+    return over_blocks(visit, basis, index, weight)
 
 
 def evidence(sparse: SparseModel, rows: Rows, index: Array, weight: Array) -> Float[Array, ""]:
@@ -222,6 +222,6 @@ def evidence_and_gradient(sparse: SparseModel, rows: Rows, index: Array, weight:
         by_known = None if known is None else jnp.zeros_like(known).at[:, index].add(by_own)
         return (by_basis, by_known), None
 
-    gradient, by_known = _over_blocks(visit, basis, index, weight, whiteners)[0]
+    gradient, by_known = over_blocks(visit, basis, index, weight, whiteners)[0]
     rest = eqx.filter_grad(_own_remainders)(basis, rows, index, weight)
     return value, pull_shared((jax.tree.map(jnp.add, gradient, rest), by_known))[0], posterior.mean

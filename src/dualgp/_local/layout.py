@@ -45,14 +45,14 @@ class Layout:
 
     def __init__(self, prior: Prior, X: np.ndarray, order: np.ndarray):
         self.X, self.order = X, order
-        self.has_levels = any(kernel._levels(X.shape[1]) for kernel in prior.kernels)
+        self.can_average = not any(kernel._roles(X.shape[1]) for kernel in prior.kernels)
         points = np.asarray(coordinates(prior, reference_rows(X), X))[order]
         self.space = GroupedSpace(points, len(groups_of(prior.kernels, X.shape[1])))
 
     def inducing_inputs(self, count: int) -> Float[np.ndarray, "M D"]:
         sample = slice(max(_CLUSTERED_ROWS, 4 * count))
         return centres_in(
-            self.space.points[sample], self.X[self.order[sample]], count, self.has_levels
+            self.space.points[sample], self.X[self.order[sample]], count, self.can_average
         )
 
     def blocks(self, ranks: Int[np.ndarray, " S"], count: int) -> Int[np.ndarray, "S n"]:
@@ -65,7 +65,8 @@ class Layout:
         A few of them can decide how much noise there is, and a random sample would miss those.
         """
         points, y = self.space.points, y[self.order]
-        nearest = self.space.whole.earlier(np.arange(len(y)), 1)[:, 0].clip(0)
+        width = max(1, 2 * len(self.space.groups))  # The first is then of a row's own level.
+        nearest = self.space.earlier(np.arange(len(y)), width)[:, 0].clip(0)
         distance = np.linalg.norm(points - points[nearest], axis=1)
         jumps = np.nansum((y - y[nearest]) ** 2, axis=1)
         roughness = jumps / (distance + (1e-6 * distance.mean() or 1.0))

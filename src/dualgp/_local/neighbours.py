@@ -18,10 +18,11 @@ from dualgp._local.conditional import Blocks
 from dualgp._local.observations import Observations, without_site
 from dualgp._local.search import GroupedSpace
 from dualgp._numerics.arrays import AnyArray, is_tracing, spread_over
-from dualgp._sparse.basis import Basis, Projection
+from dualgp._sparse.basis import AbstractFunctional, Basis, Projection
 from dualgp._sparse.posterior import Posterior
 from dualgp.gps import Prior
-from dualgp.kernels import AbstractKernel, Categorical, Sum
+from dualgp.kernels import AbstractKernel, Categorical, Coregional, Sum
+from dualgp.kernels.columns import columns_as
 
 _REFERENCE_ROWS = 64
 _MOST_GROUPS = 4  # With more, each would get too few of the neighbours.
@@ -36,19 +37,25 @@ def reference_rows(X: AnyArray) -> AnyArray:
     return X[order[spread_over(len(X), _REFERENCE_ROWS)]]
 
 
+def _is_offset(kernel: AbstractKernel) -> bool:
+    return isinstance(kernel.base if isinstance(kernel, Coregional) else kernel, Categorical)
+
+
 def _split(kernel: AbstractKernel, num_columns: int) -> tuple[AbstractKernel, list[int]]:
     """A sum without its offsets for levels, and the columns of those levels."""
     if isinstance(kernel, Sum):
-        rest = tuple(part for part in kernel.kernels if not isinstance(part, Categorical))
-        offsets = tuple(part for part in kernel.kernels if isinstance(part, Categorical))
-        own = kernel._replace(kernels=offsets)._levels(num_columns)
+        rest = tuple(part for part in kernel.kernels if not _is_offset(part))
+        offsets = kernel._replace(kernels=tuple(filter(_is_offset, kernel.kernels)))
+        own = columns_as([offsets], num_columns, "level")
         if rest and 0 < len(own) <= _MOST_GROUPS:
             return kernel._replace(kernels=rest), own
     return kernel, []
 
 
 def groups_of(kernels: tuple, num_columns: int) -> list[int]:
-    return sorted({column for kernel in kernels for column in _split(kernel, num_columns)[1]})
+    """The columns within whose levels a row should have some of its neighbours."""
+    of_offsets = (column for kernel in kernels for column in _split(kernel, num_columns)[1])
+    return sorted({*of_offsets, *columns_as(kernels, num_columns, "output")})
 
 
 def coordinates(prior: Prior, reference: AnyArray, X: AnyArray) -> Array:
@@ -195,6 +202,24 @@ class LocalBasis(Basis):
 
     def project(self, rows: Rows) -> LocalProjection:
         return project(Basis(self.sparse, self.factor), self.inputs, self.seen, rows)
+
+    def project_functional(self, functional: AbstractFunctional, rows: Rows) -> Projection:
+        plain, prior = Basis(self.sparse, self.factor), self.sparse.prior
+        direct = plain.project_functional(functional, rows)
+        if not self.count:
+            return direct
+        inputs, seen = self.inputs[rows.state], conditional.gather(self.seen, rows.state)
+        blocks, (count, size, _) = Blocks.of(plain, inputs, seen), direct.whitened.shape
+        whitener = blocks.whitener()
+        own = direct.whitened.mT.reshape(count, len(inputs), -1, size)
+        near = jax.vmap(lambda x, others: functional.cross(prior, others, x[None]), out_axes=1)
+        cross = near(rows.X, inputs)[:, :, :, 0].mT * jnp.moveaxis(seen.root, -1, 0)[:, :, None]
+        half = (cross - own @ blocks.whitened.mT) @ whitener
+        gain, flat = half @ whitener.mT, (len(half), -1)
+        whitened = (own - gain @ blocks.whitened).reshape(*flat, size).mT
+        mean = direct.mean + jnp.sum(gain * blocks.residual[:, :, None], axis=-1).reshape(flat)
+        residual = direct.residual - jnp.sum(half**2, axis=-1).reshape(flat)
+        return Projection(whitened, whitened, mean, residual + jnp.sum(whitened**2, axis=-2))
 
     def residual_covariance(self, rows: Rows, projection: LocalProjection) -> Array:  # type: ignore[override]
         """Of the errors that are left by each row's own neighbours, so it is a true covariance."""

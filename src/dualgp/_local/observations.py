@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 from dualgp._data.row_sums import Rows
 from dualgp._sparse.sites import RowSites
-from dualgp.likelihoods import AbstractLikelihood, Gaussian
+from dualgp.likelihoods import AbstractLikelihood
+from dualgp.likelihoods.gaussian import AbstractGaussian
 
 
 class Observations(eqx.Module):
@@ -55,11 +56,11 @@ def remainders(likelihood: AbstractLikelihood, rows: Rows) -> Float[Array, " N"]
 
 def _gaussian(likelihood: AbstractLikelihood, rows: Rows) -> tuple[Array, Array, Array]:
     """The targets, how many observations each counts as, and the noise variance of one."""
-    assert rows.y is not None and isinstance(likelihood, Gaussian)
-    is_seen = ~jnp.isnan(rows.y)
-    target = jnp.where(is_seen, rows.y if rows.offset is None else rows.y - rows.offset, 0.0)
+    assert rows.y is not None and isinstance(likelihood, AbstractGaussian)
+    target, is_seen, noise = likelihood._observed(rows.y)
+    target = target if rows.offset is None else target - is_seen * rows.offset
     known = 0.0 if rows.noise_stddev is None else rows.noise_stddev**2
-    return target, rows.weight[:, None] * is_seen, likelihood.obs_stddev**2 + known
+    return target, rows.weight[:, None] * is_seen, noise + known
 
 
 def noisy(gram: Float[Array, "*_ n n"], root: Float[Array, "*L n"], size: int) -> Array:

@@ -109,7 +109,8 @@ def _inverse_transpose(lower: Float[Array, "M M"]) -> Float[Array, "M M"]:
     blocks = _inverse_transpose(lower[:half, :half]), _inverse_transpose(lower[half:, half:])
     # Or XLA folds these transposes into the products, which then take a slower route.
     first, second, side = lax.optimization_barrier((*blocks, lower[half:, :half].T))
-    corner = -first @ side @ second
+    left = -upper_matmul(first[None], side[None])[0]
+    corner = jnp.hstack([left[:, : p.stop] @ second[: p.stop, p] for p in _panels(len(second))])
     return jnp.block([[first, corner], [jnp.zeros(corner.shape[::-1]), second]])
 
 

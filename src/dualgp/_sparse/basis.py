@@ -4,6 +4,7 @@ With `L L' = Kzz`, the inducing values are `u = μ(Z) + L v`, so the prior on `v
 Arrays lead with a latent axis: `L` latent functions, and `K` kernels, where `K` is 1 or `L`.
 """
 
+import abc
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -90,6 +91,22 @@ class Projection(eqx.Module):
         return self.variance - jnp.sum(self.whitened**2, axis=-2)
 
 
+class AbstractFunctional(eqx.Module):
+    """`G` quantities at each row that are linear in the latent function, such as its slopes."""
+
+    @abc.abstractmethod
+    def cross(
+        self, prior: Prior, Z: Float[Array, "M D"], X: Float[Array, "N D"]
+    ) -> Float[Array, "K M N G"]:
+        """The prior covariance of the function at `Z` with the quantities at `X`."""
+
+    @abc.abstractmethod
+    def moments(
+        self, prior: Prior, X: Float[Array, "N D"]
+    ) -> tuple[Float[Array, "_ N G"], Float[Array, "K N G"]]:
+        """Their prior means and variances."""
+
+
 class Basis(eqx.Module):
     """The model and `Z` in `sparse`, with the `factor` of `Kzz`: the coordinates of `v`."""
 
@@ -136,7 +153,20 @@ class Basis(eqx.Module):
         prior, Z = self.sparse.prior, self.sparse.Z
         return jnp.sqrt(self.jitter * prior.typical_variance(Z)) * jnp.ones((1, len(Z)))
 
-    # A basis that also conditions each row on its neighbours replaces the next four.
+    # A basis that also conditions each row on its neighbours replaces the rest.
+
+    def project_functional(self, functional: AbstractFunctional, rows: Rows) -> Projection:
+        """As `project`, with the quantities of each of `rows` side by side."""
+        sparse = self.sparse
+        cross, mean, variance = (
+            part.reshape(*part.shape[:-2], -1)
+            for part in (
+                functional.cross(sparse.prior, sparse.Z, rows.X),
+                *functional.moments(sparse.prior, rows.X),
+            )
+        )
+        mean = jnp.broadcast_to(mean, (sparse.num_latents, mean.shape[1]))
+        return Projection(cross, self.whiten(cross), mean, variance)
 
     def locate(self, X: AnyArray) -> AnyArray:
         """The neighbours of each row of `X`, which `project` takes as the rows' state."""

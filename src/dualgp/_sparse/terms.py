@@ -14,7 +14,8 @@ from dualgp._numerics.programs import Program
 from dualgp._sparse.basis import Design, Projection
 from dualgp._sparse.posterior import Moments, Posterior
 from dualgp._sparse.sites import Sites
-from dualgp.likelihoods import AbstractLikelihood, Gaussian
+from dualgp.likelihoods import AbstractLikelihood
+from dualgp.likelihoods.gaussian import AbstractGaussian
 
 
 class AbstractRowTerm(eqx.Module):
@@ -64,7 +65,7 @@ class Tight(Variational):
     uses_residual = True
 
     def __call__(self, likelihood: AbstractLikelihood, rows: Rows, moments: Moments) -> Array:
-        assert rows.y is not None and isinstance(likelihood, Gaussian)
+        assert rows.y is not None and isinstance(likelihood, AbstractGaussian)
         ratio = jnp.maximum(moments.residual.T, 0.0) / jnp.reshape(
             likelihood.obs_stddev**2, (1, -1)
         )

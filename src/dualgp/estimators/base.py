@@ -7,22 +7,27 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dualgp._data.dataset import Dataset
+from dualgp._initialise.slots import is_movable
 from dualgp._numerics.arrays import ArrayLike, Integer, require_count
 from dualgp.estimators import methods, models, nested, placing
 from dualgp.estimators.encoding import Encoding, describe
 from dualgp.estimators.methods import Fit, Job
-from dualgp.estimators.reading import Table, Values, read, read_targets
-from dualgp.estimators.rows import Rows, are_counts, as_weights
+from dualgp.estimators.reading import Table, Values, read, read_targets, target_names
+from dualgp.estimators.rows import Rows, weights_and_counts
 from dualgp.estimators.table import Scaling
+from dualgp.explanations.views import AbstractViewed
 from dualgp.gps import JointModel
 from dualgp.io.estimators import AbstractSaved
 from dualgp.kernels import AbstractKernel
-from dualgp.likelihoods import AbstractLikelihood
+from dualgp.likelihoods import AbstractLikelihood, Gaussian
+from dualgp.likelihoods.gaussian import StackedGaussian
+from dualgp.outputs.stacking import num_stacked, require_each_output, spread_out
 from dualgp.prediction.fitted import AbstractFittedModel
 from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
 from dualgp.training import Progress, TrainingInterrupted
@@ -40,13 +45,15 @@ def scoped[Method: Callable](method: Method) -> Method:
     return jax.numpy_rank_promotion("allow")(in_float64)
 
 
-class AbstractGP(BaseEstimator, AbstractSaved):
+class AbstractGP(BaseEstimator, AbstractSaved, AbstractViewed):
     """A GP on a raw table. `GPRegressor` documents the arguments."""
 
     model_: AbstractFittedModel
     draws_: tuple[ExactPosterior, ...]
     encoding_: Encoding
     x_scaling_: Scaling
+    _target_names: tuple
+    _unscaled: list[int]
     _held: Rows | None  # What a model that holds its rows was conditioned on.
 
     def __init__(
@@ -81,6 +88,10 @@ class AbstractGP(BaseEstimator, AbstractSaved):
     @abc.abstractmethod
     def _scaled(self, rows: Rows) -> Rows:
         """`rows` with their targets and weights as the likelihood will see them."""
+
+    @abc.abstractmethod
+    def _arguments(self, X: Table, y: ArrayLike, *others: ArrayLike | None) -> tuple:
+        """From those of `fit`: the table, the targets as numbers, the weights, and any others."""
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -149,16 +160,44 @@ class AbstractGP(BaseEstimator, AbstractSaved):
             validate_data(self, X, y, reset=is_first, skip_check_array=True)
         return table
 
-    def _read_with(self, X: Table, y: ArrayLike | None) -> tuple[list[Values], np.ndarray]:
+    def _read_with(
+        self, X: Table, y: ArrayLike | None, outputs: np.ndarray | None = None
+    ) -> tuple[list[Values], np.ndarray]:
+        """`outputs` is `y`, if that has been read as several."""
         with CHECKING:
-            table, targets = self._read(X, y), read_targets(y)
+            table, targets = self._read(X, y), read_targets(y) if outputs is None else outputs
         if len(targets) != (count := len(table[0].entries)):
             raise ValueError(f"X has {count} rows but y has {len(targets)}.")
+        count = 1 if outputs is None else outputs.shape[1]
+        if not self.__sklearn_is_fitted__():
+            self._target_names = target_names(y, count)
+        self._require_outputs("y", y, count)
         return table, targets
+
+    def _require_outputs(self, name: str, table: object, count: int) -> None:
+        """Several are matched by position, which must agree with any names."""
+        found, known = target_names(table, count), self._target_names
+        are_named = count > 1 and isinstance(found[0], str) and isinstance(known[0], str)
+        if count != len(known) or (are_named and found != known):
+            raise ValueError(
+                f"{name} has the outputs {list(found)}, but training had {list(known)}."
+            )
 
     def _inputs(self, X: Table) -> np.ndarray:
         check_is_fitted(self)
-        return self.encoding_.scaled(self.encoding_.unscaled(self._read(X)), self.x_scaling_)
+        return self._encoded(self._read(X))
+
+    def _encoded(self, table: list[Values]) -> np.ndarray:
+        return self._scaled_inputs(self.encoding_.unscaled(table), self.encoding_, self.x_scaling_)
+
+    def _scaled_inputs(self, X: np.ndarray, encoding: Encoding, scaling: Scaling) -> np.ndarray:
+        for index in self._unscaled:
+            if np.isnan(X[:, index]).any():
+                raise ValueError(
+                    f"Column {encoding.names[index]!r} of X has a gap, but the kernel reads it as "
+                    "a place or a level, which has no centre to stand in. Drop or fill those rows."
+                )
+        return encoding.scaled(X, scaling)
 
     @scoped
     def _learn[Own: "AbstractGP"](
@@ -170,14 +209,15 @@ class AbstractGP(BaseEstimator, AbstractSaved):
         is_stream: bool,
     ) -> Own:
         """`given` are the offset and the known noise, if the estimator takes them."""
-        weights = as_weights(sample_weight, len(y))
-        counts = weights if are_counts(weights) else 1.0 * (weights > 0)
+        weights, counts = weights_and_counts(sample_weight, len(y))
         if is_later := self.__sklearn_is_fitted__():
             encoding = self.encoding_.extended(table)
         else:
             may_log = self.kernel is None and self.method != "inducing"
             encoding = Encoding(describe(table, counts, self.periods, may_log))
-        rows = Rows(encoding.unscaled(table), y, weights, counts, *given)
+            if y.ndim == 2:
+                require_each_output(~np.isnan(y[weights > 0]), self._target_names)
+        rows = Rows.of(encoding.unscaled(table), y, weights, counts, *given)
         if is_later:
             self._absorb(encoding, rows)
         else:
@@ -193,11 +233,15 @@ class AbstractGP(BaseEstimator, AbstractSaved):
         kernel = self._given("kernel", None, models.KERNELS)
         likelihood = self._given("likelihood", *self._likelihoods())
         likelihood = likelihood if isinstance(likelihood, AbstractLikelihood) else likelihood()
-        likelihood.check_targets(rows.y)
+        likelihood = self._for_outputs(likelihood)
+        likelihood.check_targets(_targets(rows, likelihood))
 
         self._measure(likelihood, rows)
         self.encoding_ = encoding
-        self.x_scaling_ = Scaling.of_inputs(rows.X[:, : len(encoding.numbers)], rows.counts)
+        count = len(encoding.numbers)
+        scaling = Scaling.of_inputs(rows.X[:, :count], rows.counts)
+        self._unscaled = models.unscaled_columns(kernel, count)
+        self.x_scaling_ = scaling.without(self._unscaled)
         data = self._dataset(rows, likelihood, encoding, self.x_scaling_)
         seed = int(check_random_state(self.random_state).randint(2**31))
         job = Job(data, encoding, kernel, likelihood, size, num_iters, seed, self._report)
@@ -213,9 +257,23 @@ class AbstractGP(BaseEstimator, AbstractSaved):
             self._forget()  # A callback has been shown the model so far.
             raise
 
+    def _for_outputs(self, likelihood: AbstractLikelihood) -> AbstractLikelihood:
+        if (count := len(self._target_names)) == 1:
+            return likelihood
+        if not isinstance(likelihood, Gaussian) or likelihood.num_outputs not in (1, count):
+            raise ValueError(
+                f"y has {count} outputs, which need likelihood='gaussian', or a Gaussian with that "
+                f"num_outputs. To give each a {type(likelihood).__name__}, fit them one by one."
+            )
+        noise: PyTree = likelihood.obs_stddev
+        if is_movable(noise):  # Each output has its own.
+            unset = noise.unset and tuple(np.resize(noise.unset, count).tolist())
+            noise = noise._replace(raw=jax.device_put(np.resize(noise.raw, count)), unset=unset)
+        return StackedGaussian(noise, count)
+
     def _absorb(self, encoding: Encoding, rows: Rows) -> None:
         likelihood = self.model_.likelihood
-        likelihood.check_targets(rows.y)
+        likelihood.check_targets(_targets(rows, likelihood))
         scaling = self.x_scaling_.widened(rows.X[rows.weights > 0, : len(encoding.numbers)])
         fit = Fit(
             self.method_, self.model_, self.history_, self.error_bars_, self.draws_, self.scores_
@@ -223,9 +281,8 @@ class AbstractGP(BaseEstimator, AbstractSaved):
         if isinstance(self.model_, AbstractVariationalFamily):
             data = self._dataset(rows, likelihood, encoding, scaling)
             methods.require_no_known_noise(data)
-            fit.model = placing.absorb(
-                self.model_, data, self._count("num_inducing") or methods.ALONE
-            )
+            size = self._count("num_inducing") or methods.num_alone(likelihood)
+            fit.model = placing.absorb(self.model_, data, size)
         else:
             assert self._held is not None
             rows = self._held.joined(rows).merged()
@@ -239,8 +296,8 @@ class AbstractGP(BaseEstimator, AbstractSaved):
     ) -> Dataset:
         rows = self._scaled(rows)
         return Dataset(
-            encoding.scaled(rows.X, scaling),
-            rows.y,
+            self._scaled_inputs(rows.X, encoding, scaling),
+            _targets(rows, likelihood),
             weights=rows.weights,
             offset=for_latents(rows.offset, likelihood),
             noise_stddev=rows.noise_stddev,
@@ -275,10 +332,15 @@ class AbstractGP(BaseEstimator, AbstractSaved):
     def _summarised(self) -> tuple[str, dict[str, object], JointModel]:
         check_is_fitted(self)
         facts: dict[str, object] = {"method": self.method_, "error bars": self.error_bars_.kind}
-        facts |= {f"left-out log density, {k}": np.float64(v) for k, v in self.scores_.items()}
+        facts |= {f"score of {k}": np.float64(v) for k, v in self.scores_.items()}
         for part, own in self.lengthscales_.items():
             facts |= {f"{part} lengthscale, {k}": np.float64(v) for k, v in own.items()}
         return type(self).__name__, facts, self.model_.model
+
+
+def _targets(rows: Rows, likelihood: AbstractLikelihood) -> np.ndarray:
+    count = num_stacked(likelihood)
+    return spread_out(rows.y, rows.X[:, -1].astype(int), count) if count else rows.y
 
 
 def for_latents(offset: np.ndarray | None, likelihood: AbstractLikelihood) -> np.ndarray | None:

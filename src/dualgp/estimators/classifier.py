@@ -13,6 +13,8 @@ from dualgp._numerics.arrays import ArrayLike, Integer
 from dualgp.estimators.base import CHECKING, AbstractGP, scoped
 from dualgp.estimators.reading import Table
 from dualgp.estimators.rows import Rows, one_a_row
+from dualgp.estimators.views import ClassifierView
+from dualgp.explanations.views import AbstractView
 from dualgp.kernels import AbstractKernel
 from dualgp.likelihoods import AbstractLikelihood
 
@@ -110,11 +112,7 @@ class GPClassifier(ClassifierMixin, AbstractGP):
         Args:
             X: `(N, D)`.
         """
-        inputs = self._inputs(X)
-        # A likelihood has at least two classes, even if the table has one.
-        found = np.asarray(self.model_.predict_y(inputs).probs)[:, : len(self.classes_)]
-        weighted = np.maximum(found, _TINY**0.5) * self.class_weight_
-        return weighted / weighted.sum(axis=1, keepdims=True)
+        return self._probabilities(self._inputs(X))
 
     def decision_function(self, X: Table) -> Float[np.ndarray, "N *classes"]:
         """The log odds of the second class if there are two, and otherwise `predict_log_proba`.
@@ -160,13 +158,28 @@ class GPClassifier(ClassifierMixin, AbstractGP):
             self.classes_ = labels
         elif classes is not None and not np.array_equal(labels, self.classes_):
             raise ValueError(f"classes is {classes}, but the first call had {self.classes_}.")
+        return self._learn(table, self._codes(y), weights, is_stream=is_stream)
+
+    def _arguments(self, X: Table, y: ArrayLike, *others: ArrayLike | None) -> tuple:
+        table, y = self._read_with(X, y)
+        return table, self._codes(y), *(others or [None])
+
+    def _view(self, data: object) -> AbstractView:
+        return ClassifierView(self, data)
+
+    def _probabilities(self, inputs: np.ndarray) -> Float[np.ndarray, "N classes"]:
+        # A likelihood has at least two classes, even if the table has one.
+        found = np.asarray(self.model_.predict_y(inputs).probs)[:, : len(self.classes_)]
+        weighted = np.maximum(found, _TINY**0.5) * self.class_weight_
+        return weighted / weighted.sum(axis=1, keepdims=True)
+
+    def _codes(self, y: np.ndarray) -> np.ndarray:
         if len(unknown := np.setdiff1d(y, self.classes_)):
             raise ValueError(
                 f"y has the labels {unknown}, which are not among {self.classes_}. List every "
                 "label in classes= on the first call to partial_fit."
             )
-        codes = np.searchsorted(self.classes_, y).astype(np.float64)
-        return self._learn(table, codes, weights, is_stream=is_stream)
+        return np.searchsorted(self.classes_, y).astype(np.float64)
 
     def _likelihoods(self) -> tuple[str, dict]:
         count = max(2, len(self.classes_))

@@ -26,7 +26,7 @@ _TETHER = 4.0  # The deviation of a wide prior about the fit, for parameters tha
 def draws(q: ExactPosterior, data: Dataset) -> tuple[ExactPosterior, ...]:
     """By Metropolis steps from `q`, each on a few parameters and of a random size."""
     slots, rng, count = Slots(q.model), np.random.default_rng(0), _DRAWS * _THINNING
-    if not (size := len(slots.point)) or not np.ptp(np.asarray(data.y)):  # No scale to go by.
+    if not (size := len(slots.point)) or not np.ptp(np.nan_to_num(data.y)):  # No scale to go by.
         return ()
     is_moved = rng.random((count, size)) < np.exp(rng.uniform(-np.log(size), 0, (count, 1)))
     is_moved[np.arange(count), rng.integers(size, size=count)] = True

@@ -7,10 +7,9 @@ import numpy as np
 from jaxtyping import Float
 
 from dualgp._numerics.arrays import as_float
-from dualgp.estimators.reading import Kind, Values
+from dualgp.estimators.reading import DAY, Kind, Values
 from dualgp.estimators.table import Scaling
 
-DAY = 86_400.0
 _CALENDAR = {"day": DAY, "week": 7 * DAY, "year": 365.2425 * DAY}
 _LEAST_DISTINCT, _CLEARLY = 20, 0.15  # Values, and nats a row.
 _NEW = -1  # The codes of levels that training did not see count down from here.

@@ -8,8 +8,9 @@ import functools
 from dataclasses import dataclass
 from typing import Literal
 
+import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 from scipy import optimize, special, stats
 
 from dualgp._initialise.slots import unwrapped
@@ -35,7 +36,7 @@ class Student:
 
     mean: Vector
     variance: Vector
-    degrees: float = np.inf
+    degrees: Vector | float = np.inf
 
     @property
     def _scale(self) -> Vector:
@@ -48,8 +49,11 @@ class Student:
         reach = self._scale * stats.t.isf((1 - level) / 2, self.degrees)
         return self.mean - reach, self.mean + reach
 
-    def log_prob(self, y: Vector) -> Vector:
-        return stats.t.logpdf(y, self.degrees, self.mean, self._scale)
+    def log_prob(self, y: np.ndarray) -> Vector:
+        return stats.t.logpdf(y.ravel(), self.degrees, self.mean, self._scale)
+
+    def sample(self, key: Array, count: int) -> Float[np.ndarray, "S N"]:
+        return self.at_normal(np.asarray(jax.random.normal(key, (count, len(self.mean)))))
 
     def at_normal(self, z: Float[np.ndarray, "S N"]) -> Float[np.ndarray, "S N"]:
         """The values that are as far into each row's tails as `z` are into a standard normal's."""
@@ -117,20 +121,60 @@ class ErrorBars:
         """Of freedom, of the predictive Student-t."""
         return _degrees(np.array(self.parameters)) if self.parameters else np.inf
 
-    def corrected(self, variance: Vector, prior: Prior, X: Float[np.ndarray, "N D"]) -> Vector:
-        """The model's own `variance` at the new rows `X`."""
-        if not self.parameters:
-            return variance
+    def corrected(
+        self, normal: Student, prior: Prior, X: Float[np.ndarray, "N D"], are_own: bool = False
+    ) -> Student:
+        """The model's `normal` predictions at `X`. Rows that `are_own` skip their own errors."""
+        if not self.parameters or not len(X):
+            return normal
         near = None
         if self.sizes is not None and self.reference is not None:
-            near = self.sizes[self._space.nearest(_placed(prior, self.reference, X), _NEAREST)]
+            index = self._space.nearest(_placed(prior, self.reference, X), _NEAREST + are_own)
+            near = self.sizes[index[:, int(are_own) :]]
         factor = np.exp(2 * _log_scale(np.array(self.parameters), near)) / (1 - 2 / self.degrees)
-        return variance + (factor - 1) * np.minimum(variance, self.usual_variance)
+        variance = normal.variance + (factor - 1) * np.minimum(normal.variance, self.usual_variance)
+        return Student(normal.mean, variance, self.degrees)
 
     @functools.cached_property
     def _space(self) -> Space:
         assert self.points is not None
         return Space(self.points)
+
+
+@dataclass(frozen=True)
+class EachOutput:
+    """The `ErrorBars` of correlated outputs, which are chosen one by one.
+
+    Attributes:
+        bars: Those of each output.
+        gain: Theirs, on average over the training values.
+    """
+
+    bars: tuple[ErrorBars, ...]
+    gain: float
+
+    @staticmethod
+    def chosen(
+        sizes: Vector, variances: Vector, prior: Prior, X: Float[np.ndarray, "N D"]
+    ) -> "EachOutput":
+        owns = [X[:, -1] == output for output in np.unique(X[:, -1])]
+        bars = tuple(ErrorBars.chosen(sizes[own], variances[own], prior, X[own]) for own in owns)
+        return EachOutput(bars, float(np.mean(owns, axis=1) @ [each.gain for each in bars]))
+
+    @property
+    def kind(self) -> str:
+        return ", ".join(each.kind for each in self.bars)
+
+    def corrected(
+        self, normal: Student, prior: Prior, X: Float[np.ndarray, "N D"], are_own: bool = False
+    ) -> Student:
+        variance, degrees = np.empty((2, len(X)))
+        for output, each in enumerate(self.bars):
+            own = X[:, -1] == output
+            part = Student(normal.mean[own], normal.variance[own])
+            part = each.corrected(part, prior, X[own], are_own)
+            variance[own], degrees[own] = part.variance, part.degrees
+        return Student(normal.mean, variance, degrees)
 
 
 def _placed(prior: Prior, reference: np.ndarray, X: np.ndarray) -> Float[np.ndarray, "N E"]:

@@ -19,10 +19,12 @@ from dualgp._local.layout import Layout
 from dualgp._numerics.arrays import bucket_size
 from dualgp.estimators import doubt, models, placing, recipe
 from dualgp.estimators.encoding import Column, Encoding
-from dualgp.estimators.error_bars import ErrorBars
+from dualgp.estimators.error_bars import EachOutput, ErrorBars
 from dualgp.estimators.table import equal_rows
 from dualgp.gps import JointModel
 from dualgp.likelihoods import AbstractLikelihood
+from dualgp.likelihoods.gaussian import StackedGaussian
+from dualgp.outputs.stacking import coregionalised, num_stacked
 from dualgp.prediction.fitted import AbstractFittedModel
 from dualgp.row_posteriors import ExactPosterior
 from dualgp.training import Progress, fit_exact, fit_neighbours
@@ -36,7 +38,7 @@ from dualgp.variational_families import DualVariationalGaussian
 type Method = Literal["exact", "neighbours", "inducing"]
 METHODS = "auto", "exact", "neighbours", "inducing"
 
-_NEIGHBOURS, _WITH_NEIGHBOURS, ALONE = 24, 64, 128  # The last two count inducing inputs.
+_NEIGHBOURS, _WITH_NEIGHBOURS, _ALONE = 24, 64, 128  # The last two count inducing inputs.
 _MOST_EXACT = 1024  # Rows with Gaussian noise. A trial then costs what one with neighbours does.
 _SWEEPS = 16  # The cost of an exact trial whose sites must settle, in Gaussian ones.
 _MOST_LATENTS = 3  # Neighbours cost in proportion to these, which inducing inputs share.
@@ -51,7 +53,7 @@ class Fit:
     method: Method
     model: AbstractFittedModel
     history: np.ndarray
-    error_bars: ErrorBars = dataclasses.field(default_factory=ErrorBars)
+    error_bars: ErrorBars | EachOutput = dataclasses.field(default_factory=ErrorBars)
     draws: tuple[ExactPosterior, ...] = ()
     scores: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -76,7 +78,7 @@ class Job:
         may_drop_rows = self.data.noise_stddev is None
         if may_drop_rows and (
             self.likelihood.num_latents > _MOST_LATENTS
-            or len(equal_rows(self._X)[1]) < (self.num_inducing or ALONE)  # Then it is exact.
+            or len(equal_rows(self._X)[1]) < self._alone  # Then it is exact.
         ):
             return self.inducing()
         if self._crowded() is not None:
@@ -97,7 +99,7 @@ class Job:
 
     def exact(self) -> Fit:
         require_size("method='exact'", self.data.n, self.likelihood.num_latents)
-        data = _padded(self.data)
+        data = padded(self.data)
         q, history = fit_exact(
             model=self._start(),
             train_data=data,
@@ -137,16 +139,20 @@ class Job:
 
     def _crowded(self) -> Column | None:
         """A column with more levels than inducing inputs alone can tell apart."""
-        most = self.num_inducing or ALONE
+        most = self._alone
         return next((c for c in self.encoding.categories if len(c.levels or ()) > most), None)
 
     def _with_inducing(self) -> Fit:
         require_no_known_noise(self.data)
         tame, model = self._tame(), self._model(keeps_rows=False)
-        q = placing.untrained(model, np.asarray(tame.X), self.num_inducing or ALONE, self.seed)
+        q = placing.untrained(model, np.asarray(tame.X), self._alone, self.seed)
         options = self.data, self.num_iters, self.seed, self._report
         q, history = recipe.train(initialise(q, tame), *options)
         return Fit("inducing", recipe.settle(q, self.data), history)
+
+    @property
+    def _alone(self) -> int:
+        return self.num_inducing or num_alone(self.likelihood)
 
     @property
     def _X(self) -> np.ndarray:
@@ -154,11 +160,15 @@ class Job:
 
     def _model(self, *, keeps_rows: bool) -> JointModel:
         options = {"keeps_rows": keeps_rows, "is_gaussian": self.likelihood.is_gaussian}
-        return models.prior_for(self.kernel, self.encoding, **options) * self.likelihood
+        prior = models.prior_for(self.kernel, self.encoding, **options)
+        if isinstance(self.likelihood, StackedGaussian):
+            return coregionalised(prior.kernels[0], self.likelihood, self.data)
+        return prior * self.likelihood
 
     def _tame(self) -> Dataset:
         X, count = self._X.copy(), len(self.encoding.numbers)
-        X[:, :count] = X[:, :count].clip(-_WILD, _WILD)
+        scaled = np.setdiff1d(np.arange(count), models.unscaled_columns(self.kernel, count))
+        X[:, scaled] = X[:, scaled].clip(-_WILD, _WILD)
         return self.data.replace(X=jax.device_put(X))
 
     def _start(self) -> JointModel:
@@ -185,7 +195,7 @@ class Job:
     def _without_neighbours(self, fit: Fit) -> Fit:
         """Inducing inputs alone, with the hyperparameters of `fit`."""
         layout = Layout(unwrapped(fit.model.prior), self._X, np.arange(self.data.n))
-        Z = layout.inducing_inputs(self.num_inducing or ALONE)
+        Z = layout.inducing_inputs(self._alone)
         return Fit(
             "inducing", update(DualVariationalGaussian(fit.model.model, Z), self.data), fit.history
         )
@@ -199,15 +209,26 @@ class Job:
         best = small if scores[small.method] > scores[large.method] - _AS_WELL else large
         return dataclasses.replace(best, scores=scores)
 
-    def _error_bars(self, q: AbstractFittedModel, found: Innovations) -> ErrorBars:
-        data, noise = (
-            self.data.on_host(),
-            float(np.asarray(unwrapped(q.likelihood).obs_stddev)) ** 2,
-        )
-        known = 0.0 if data.noise_stddev is None else data.noise_stddev[:, 0] ** 2
-        own = np.asarray((noise + known) / np.asarray(data.weights))[found.order]
-        variances = (found.inflation - 1) * own + noise
-        return ErrorBars.chosen(found.errors, variances, q.prior, self._X[found.order])
+    def _error_bars(self, q: AbstractFittedModel, found: Innovations) -> ErrorBars | EachOutput:
+        data, X = self.data.on_host(), self._X[found.order]
+        noise = noise_variances(q, X)
+        known = 0.0 if data.noise_stddev is None else data.noise_stddev[found.order, 0] ** 2
+        own = np.asarray((noise + known) / np.asarray(data.weights)[found.order])
+        kind = EachOutput if num_stacked(self.likelihood) else ErrorBars
+        return kind.chosen(found.errors, (found.inflation - 1) * own + noise, q.prior, X)
+
+
+def num_alone(likelihood: AbstractLikelihood) -> int:
+    """The inducing inputs of a model that holds no rows. Each belongs to one of any outputs."""
+    return int(np.clip(_ALONE // 2 * num_stacked(likelihood), _ALONE, 4 * _ALONE))
+
+
+def noise_variances(q: AbstractFittedModel, X: np.ndarray) -> np.ndarray:
+    """Of a model with Gaussian noise, at each row."""
+    outputs = X[:, -1] if num_stacked(q.likelihood) else np.zeros(len(X))
+    return np.take(
+        np.square(np.asarray(unwrapped(q.likelihood).obs_stddev)), outputs.astype(int), mode="clip"
+    )
 
 
 def require_no_known_noise(data: Dataset) -> None:
@@ -221,9 +242,9 @@ def conditioned_on(fit: Fit, data: Dataset, may_change_method: bool) -> Fit:
     """The hyperparameters of `fit`, whose model holds its rows, on other rows."""
     model = fit.model.model
     if fit.method == "exact" and (_is_small(data.n, model.likelihood) or not may_change_method):
-        padded = _padded(data)
+        rows = padded(data)
         q, *draws = (
-            fit_exact(model=each.model, train_data=padded, num_iters=0)[0]
+            fit_exact(model=each.model, train_data=rows, num_iters=0)[0]
             for each in (fit.model, *fit.draws * (data.n <= doubt.MOST_ROWS))
         )
         return dataclasses.replace(fit, model=q, draws=tuple(draws))
@@ -237,7 +258,7 @@ def _is_small(num_rows: int, likelihood: AbstractLikelihood) -> bool:
     return passes * num_rows**3 <= _MOST_EXACT**3
 
 
-def _padded(data: Dataset) -> Dataset:
+def padded(data: Dataset) -> Dataset:
     """With weightless rows, to a size that the other folds of a table are likely to share."""
     size = bucket_size(data.n)
     return data.padded(size if size <= 256 else -(-data.n // 64) * 64)

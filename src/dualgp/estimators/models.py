@@ -9,10 +9,12 @@ import paramax
 
 from dualgp import kernels
 from dualgp._initialise.slots import unwrapped
-from dualgp.estimators.encoding import DAY, Encoding
+from dualgp.estimators.encoding import Encoding
+from dualgp.estimators.reading import DAY
 from dualgp.estimators.table import Scaling
 from dualgp.gps import Prior
 from dualgp.kernels import AbstractKernel
+from dualgp.kernels.base import summands
 from dualgp.kernels.columns import active_columns
 from dualgp.kernels.guesses import usual_lengthscale
 from dualgp.kernels.stationary import AbstractRadialKernel
@@ -50,7 +52,8 @@ def prior_for(given: Given, encoding: Encoding, *, keeps_rows: bool, is_gaussian
     if isinstance(given, AbstractKernel):
         own = range(len(encoding.numbers))
         if own:
-            parts = [given if len(own) == width else kernels.Sum([given], active_dims=own)]
+            whole = given if len(own) == width else kernels.Sum(summands(given), active_dims=own)
+            parts = [whole] if len(own) == count else summands(whole)
         if extra := range(len(own), count):
             parts.append(part(kernels.RBF, extra))
     elif count:
@@ -70,6 +73,12 @@ def prior_for(given: Given, encoding: Encoding, *, keeps_rows: bool, is_gaussian
     if times and not isinstance(given, AbstractKernel):
         parts.append(part(kernels.Matern32, times))
     return Prior(_summed(parts), Constant())
+
+
+def unscaled_columns(given: Given, num_numbers: int) -> list[int]:
+    """Those that a user's kernel reads as levels or as degrees, which must reach it as they are."""
+    is_own = isinstance(given, AbstractKernel) and num_numbers > 0
+    return sorted(given._roles(num_numbers)) if is_own else []  # type: ignore[union-attr]
 
 
 def default_kernel(
@@ -99,7 +108,9 @@ def lengthscales(prior: Prior, encoding: Encoding, scaling: Scaling) -> dict[str
 
     def visit(kernel: AbstractKernel, columns: np.ndarray, path: str) -> None:
         columns = columns[active_columns(kernel, len(columns))]
-        if isinstance(kernel, kernels.Sum | kernels.Product):
+        if isinstance(kernel, kernels.Coregional):
+            visit(kernel.base, columns[:-1], path)
+        elif isinstance(kernel, kernels.Sum | kernels.Product):
             for index, part in enumerate(kernel.kernels):
                 visit(part, columns, f"{path}[{index}]")
         elif isinstance(kernel, AbstractRadialKernel | kernels.Categorical):
@@ -108,7 +119,9 @@ def lengthscales(prior: Prior, encoding: Encoding, scaling: Scaling) -> dict[str
             found[type(kernel).__name__ + path] = own
 
     for index, kernel in enumerate(parts := unwrapped(prior).kernels):
-        visit(kernel, np.arange(len(names)), f"[{index}]" * (len(parts) > 1))
+        # A model of several outputs has one more input.
+        width = len(names) + isinstance(summands(kernel)[0], kernels.Coregional)
+        visit(kernel, np.arange(width), f"[{index}]" * (len(parts) > 1))
     return found
 
 

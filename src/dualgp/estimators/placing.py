@@ -3,7 +3,6 @@
 import numpy as np
 import paramax
 from scipy.linalg import solve_triangular
-from scipy.spatial.distance import cdist
 
 from dualgp import inducing
 from dualgp._data.dataset import Dataset
@@ -11,23 +10,19 @@ from dualgp._inference.online import update
 from dualgp._numerics.arrays import bucket_size, spread_over
 from dualgp.gps import JointModel
 from dualgp.kernels import AbstractKernel
+from dualgp.kernels.columns import discrete_columns
 from dualgp.parameters import freeze
 from dualgp.variational_families import AbstractVariationalFamily as Family
 from dualgp.variational_families import DualVariationalGaussian
 
 _JITTER = 1e-6
-_CANDIDATES = 4096  # Rows from which a centre takes its levels.
 
 
 def untrained(model: JointModel, X: np.ndarray, num_inducing: int, seed: int) -> Family:
     """The dual family, on the centres of clusters of the shuffled rows `X`."""
-    centres = inducing.kmeans(X, num_inducing, key=seed)
-    if levels := sorted({i for k in model.prior.kernels for i in k._levels(X.shape[1])}):
-        rows, spread = X[:_CANDIDATES], np.where(X.std(0) > 0, X.std(0), 1.0)
-        nearest = cdist(centres / spread, rows / spread).argmin(1)
-        is_row = len(centres) < num_inducing
-        centres[:, levels] = centres[:, levels] if is_row else rows[np.ix_(nearest, levels)]
-    q = DualVariationalGaussian(model, _filled_up(centres, num_inducing))
+    kernel = model.prior.kernels[0]
+    centres = inducing.kmeans(X, num_inducing, kernel=kernel, key=seed)
+    q = DualVariationalGaussian(model, _filled_up(centres, num_inducing, kernel))
     # With an inducing input on every distinct row the model is exact, and moving one cannot help.
     return freeze(q, lambda q: q.inducing_inputs) if len(centres) < num_inducing else q
 
@@ -39,10 +34,11 @@ def _explain(gram: np.ndarray, cross: np.ndarray, variance: np.ndarray | float) 
     return features, variance - np.sum(features**2, axis=0)
 
 
-def _filled_up(Z: np.ndarray, num_inducing: int) -> np.ndarray:
+def _filled_up(Z: np.ndarray, num_inducing: int, kernel: AbstractKernel) -> np.ndarray:
     """`Z` and points scattered about it, so that folds with few distinct rows share a shape."""
     spare = min(num_inducing, bucket_size(len(Z))) - len(Z)
     scatter = np.random.default_rng(0).normal(size=(spare, Z.shape[1]))
+    scatter[:, discrete_columns([kernel], Z.shape[1])] = 0.0
     return np.vstack([Z, Z[np.arange(spare) % len(Z)] + scatter])
 
 
@@ -53,7 +49,7 @@ def absorb(q: Family, data: Dataset, num_inducing: int) -> Family:
     if len(Z) >= num_inducing and not _has_drifted(kernel, Z, X):
         return update(q, data)
     chosen = inducing.greedy_variance(np.vstack([Z, X]), num_inducing, kernel)
-    return update(q, data, inducing_inputs=_filled_up(chosen, num_inducing))
+    return update(q, data, inducing_inputs=_filled_up(chosen, num_inducing, kernel))
 
 
 def _has_drifted(kernel: AbstractKernel, Z: np.ndarray, X: np.ndarray) -> bool:

@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import narwhals as nw
@@ -12,10 +12,13 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import assert_all_finite, check_array, column_or_1d
 
+from dualgp._data.tables import finite_table
+
 type Kind = Literal["numbers", "dates", "zoned dates", "durations", "text", "categories", "nothing"]
 #: A frame from pandas, polars or Arrow, an array, a sparse matrix, or a list of rows.
 type Table = object
 
+DAY = 86_400.0
 _MOST_SPARSE_ENTRIES = 2**27  # A gigabyte, once they are dense.
 _SECOND, _EPOCH = np.timedelta64(1, "s"), np.datetime64(0, "s")
 
@@ -45,6 +48,22 @@ class Values:
     @property
     def has_levels(self) -> bool:
         return self.kind in ("text", "categories")
+
+    @property
+    def shown(self) -> np.ndarray:
+        """Dates as `datetime64`, in UTC if they have a zone, and durations in days."""
+        if "dates" in self.kind:
+            return _EPOCH + self.entries * np.timedelta64(10**6, "us")
+        return self.entries / DAY if self.kind == "durations" else self.entries
+
+    def replaced(self, shown: np.ndarray) -> "Values":
+        """The same kind of column, with other values."""
+        if "dates" not in self.kind:
+            return replace(self, entries=shown * DAY if self.kind == "durations" else shown)
+        if self.zoned is None:
+            return replace(self, entries=_seconds(shown))
+        plain = nw.new_series("", shown.astype("M8[us]"), backend=self.zoned.implementation)
+        return replace(self, entries=_seconds(shown), zoned=plain.dt.replace_time_zone("UTC"))
 
     def clock(self, zone: str | None) -> Float[np.ndarray, " N"]:
         """The time on the clocks of `zone`, which is what people's days and weeks follow."""
@@ -83,6 +102,21 @@ def read_targets(y: object) -> np.ndarray:
             targets = targets.astype(bool)
     assert_all_finite(targets, input_name="y")
     return targets
+
+
+def read_outputs(y: object) -> Float[np.ndarray, "N P"] | None:
+    """A table of two or more outputs, with NaN for a gap, if that is what `y` is."""
+    if sparse.issparse(y) or len(shape := getattr(y, "shape", None) or np.asarray(y).shape) != 2:
+        return None
+    return None if shape[1] < 2 else np.asarray(finite_table("y", y, allow_gaps=True), float)  # type: ignore[arg-type]
+
+
+def target_names(y: object, count: int) -> tuple:
+    """Those of a frame's columns or of a series, or else positions."""
+    held = nw.from_native(y, eager_only=True, allow_series=True, pass_through=True)  # type: ignore[call-overload]
+    names = [held.name] if isinstance(held, nw.Series) else getattr(held, "columns", ())
+    are_text = len(names) == count and all(isinstance(name, str) and name for name in names)
+    return tuple(names) if are_text else tuple(range(count))
 
 
 def _as_array(X: Table, estimator: BaseEstimator) -> np.ndarray:

@@ -23,15 +23,22 @@ def one_a_row(name: str, value: ArrayLike, num_rows: int, *, least: float = -np.
     return np.broadcast_to(array, num_rows)
 
 
-def as_weights(sample_weight: ArrayLike | None, num_rows: int) -> Vector:
+def one_a_target(
+    name: str, value: ArrayLike, y: np.ndarray, *, least: float = -np.inf
+) -> np.ndarray:
+    """In the shape of `y`. Several outputs may share one number a row, and a gap needs none."""
+    array = np.asarray(as_float(name, value))
+    if y.ndim == 2 and array.shape == y.shape:
+        array = np.where(np.isnan(y), 0.0, array)
+        return one_a_row(name, array.ravel(), y.size, least=least).reshape(y.shape)
+    return np.broadcast_to(one_a_row(name, array, len(y), least=least), y.shape[::-1]).T
+
+
+def weights_and_counts(sample_weight: ArrayLike | None, num_rows: int) -> tuple[Vector, Vector]:
     given = 1.0 if sample_weight is None else sample_weight
     if not (weights := one_a_row("sample_weight", given, num_rows, least=0.0)).any():
         raise ValueError("sample_weight is zero for every row. At least one must be positive.")
-    return weights
-
-
-def are_counts(weights: Vector) -> bool:
-    return bool(np.all(weights == np.round(weights)))
+    return weights, weights if np.all(weights == np.round(weights)) else 1.0 * (weights > 0)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,17 @@ class Rows:
     counts: Vector
     offset: Vector | None = None
     noise_stddev: Vector | None = None
+
+    @staticmethod
+    def of(X: np.ndarray, y: np.ndarray, *others: np.ndarray | None) -> "Rows":
+        """A table of outputs gives a row for each value, with its output as a last input."""
+        if y.ndim == 1:
+            return Rows(X, y, *others)  # type: ignore[arg-type]
+        rows, outputs = np.nonzero(~np.isnan(y))
+        own = (
+            a if a is None else a[rows] if a.ndim == 1 else a[rows, outputs] for a in (y, *others)
+        )
+        return Rows(np.column_stack([X[rows], outputs]), *own)  # type: ignore[arg-type]
 
     def merged(self) -> "Rows":
         """The distinct rows that have any weight, in a shuffled order that is always the same."""

@@ -48,6 +48,15 @@ class Scaling:
         fresh = Scaling.of_inputs(np.vstack([self.centre, X]), np.ones(1 + len(X))).spread
         return replace(self, spread=np.where(np.isinf(self.spread), fresh, self.spread))
 
+    def without(self, columns: list[int]) -> "Scaling":
+        """Which leaves these `columns` as they are."""
+        is_kept = np.isin(np.arange(np.size(self.centre)), columns)
+        return Scaling(np.where(is_kept, 0.0, self.centre), np.where(is_kept, 1.0, self.spread))
+
+    def at(self, outputs: np.ndarray) -> "Scaling":
+        """For stacked rows, each of which is of one of the `outputs`."""
+        return Scaling(*(np.take(part, outputs.astype(int)) for part in (self.centre, self.spread)))
+
     def apply(self, values: AnyArray) -> np.ndarray:
         return (np.asarray(values) - self.centre) / self.spread
 

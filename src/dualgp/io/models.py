@@ -41,7 +41,10 @@ _PUBLIC_NAMES = {
     "WhitenedVariationalGaussian",
     "dualgp.row_posteriors": "ExactPosterior NeighbourPosterior",
     "dualgp.kernels": "RBF Matern12 Matern32 Matern52 RationalQuadratic Periodic Linear Polynomial "
-    "Constant White Sum Product Deep Categorical",
+    "Constant White Sum Product Deep Categorical Coregional OnSphere",
+    "dualgp.likelihoods.gaussian": "StackedGaussian",
+    "dualgp.outputs.model": "CorrelatedOutputs Stacking",
+    "dualgp.outputs.stacking": "OutputMeans",
     "dualgp.likelihoods": "Gaussian HeteroscedasticGaussian Bernoulli Binomial Poisson "
     "NegativeBinomial StudentT Gamma Beta Ordinal Softmax",
     "dualgp.mean_functions": "Zero Constant Linear",
@@ -66,7 +69,7 @@ _ESTIMATORS = "dualgp.estimators"
 _ESTIMATOR_NAMES = {
     _ESTIMATORS: "GPRegressor GPClassifier",
     f"{_ESTIMATORS}.encoding": "Column Encoding",
-    f"{_ESTIMATORS}.error_bars": "ErrorBars",
+    f"{_ESTIMATORS}.error_bars": "ErrorBars EachOutput",
     f"{_ESTIMATORS}.rows": "Rows",
     f"{_ESTIMATORS}.table": "Scaling",
 }

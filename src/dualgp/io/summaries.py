@@ -9,10 +9,15 @@ import equinox as eqx
 import jax
 import numpy as np
 import paramax
+from jaxtyping import PyTree
 
 from dualgp import parameters
 from dualgp._numerics.arrays import is_traced
+from dualgp.explanations.views import viewing
 from dualgp.io.estimators import AbstractSaved
+from dualgp.outputs import CorrelatedOutputs
+from dualgp.prediction import AbstractFittedModel
+from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
 
 _HEADINGS = ("Name", "Value", "Constraint", "Prior", "Status")
 _MOST_NUMBERS = 8
@@ -71,11 +76,16 @@ class Summary:
         return f"<table>{head}<tbody>{body}</tbody></table>"
 
 
-def summary(model: eqx.Module | AbstractSaved) -> Summary:
+def summary(model: eqx.Module | AbstractSaved, data: object = None) -> Summary:
     """A table of values, constraints, priors and frozen parameters: text, or HTML in a notebook.
+
+    A fitted model's begins with its log evidence, and with `data` its left-out log density. Both
+    are for the targets in their own units, so they compare models of the same rows: more is better.
 
     Args:
         model: A fitted model, any part of one, or a fitted estimator.
+        data: The training `Dataset`, or for an estimator a tuple of what `fit` was given, such as
+            `(X, y)`. A model that holds no rows needs it for its evidence too.
 
     Example:
         >>> import jax
@@ -91,7 +101,7 @@ def summary(model: eqx.Module | AbstractSaved) -> Summary:
     if isinstance(model, AbstractSaved):
         title, facts, inner = model._summarised()
         entries = {name: Entry((name,), value) for name, value in facts.items()}
-        return Summary(title, entries | summary(inner).rows)
+        return Summary(title, _scores(model, data) | entries | summary(inner).rows)
     if not isinstance(model, eqx.Module):
         raise TypeError(
             f"model must be a variational family or a part of one, but got {type(model).__name__}. "
@@ -99,12 +109,37 @@ def summary(model: eqx.Module | AbstractSaved) -> Summary:
         )
     if is_traced(model):
         raise TypeError("model is traced, so it has no values to show. Summarise it outside jit.")
+    inner = model.stacked if isinstance(model, CorrelatedOutputs) else model
+    if not (is_fitted := isinstance(inner, AbstractFittedModel)) and data is not None:
+        raise TypeError(f"data scores a fitted model, but model is {type(model).__name__}.")
     is_whole = _is_expanded(model) and not parameters.is_wrapper(model)
     rows = list(_children(model, (), False) if is_whole else _rows(model, ("value",), False))
     with jax.enable_x64(True):  # An estimator's model can be read with no set-up.
         values = jax.device_get(_unwrap([row.value for row in rows]))
     filled = (dataclasses.replace(row, value=v) for row, v in zip(rows, values, strict=True))
-    return Summary(_one_line(_heading(model)), {".".join(row.path): row for row in filled})
+    entries = {".".join(row.path): row for row in filled if row.path[-1] != "log_evidence"}
+    return Summary(
+        _one_line(_heading(model)), (_scores(model, data) if is_fitted else {}) | entries
+    )
+
+
+def _scores(model: PyTree, data: object) -> dict[str, Entry]:
+    with viewing(model, data) as view:
+        evidence, likelihood = view.log_evidence(), view.model.likelihood
+        kinds: dict = {ExactPosterior: "exact"} if likelihood.is_gaussian else {}
+        kind = (kinds | {NeighbourPosterior: "approximate"}).get(type(view.model), "lower bound")
+        if evidence is None:
+            rows = [Entry(("log evidence",), "needs the training data")]
+        else:
+            rows = [Entry(("log evidence",), np.float64(evidence), status=kind)]
+        if data is not None:
+            predictive, y, weights, log_unit = view.checked(left_out=True)
+            counts = np.sum(~np.isnan(y), axis=1) if likelihood.is_gaussian else np.ones(len(y))
+            logs, total = np.asarray(predictive.log_prob(y)) - log_unit, weights @ counts
+            mean = weights @ logs / total
+            error = np.sqrt(weights @ (logs - mean * counts) ** 2) / total
+            rows.append(Entry(("left-out log density",), mean, status=f"a value, ± {error:.2g}"))
+    return {row.path[0]: row for row in rows}
 
 
 _unwrap = eqx.filter_jit(paramax.unwrap)
@@ -180,7 +215,8 @@ def _describe(value: Any) -> str:
     if not (eqx.is_array(value) and jax.dtypes.issubdtype(value.dtype, np.number)):
         return repr(value)
     if value.ndim == 0:
-        return f"{value:.5g}"
+        # Two evidences can differ by a few nats in millions.
+        return f"{value:.1f}" if 1e4 <= abs(value) < 1e9 else f"{value:.5g}"
     if value.size <= _MOST_NUMBERS and value.ndim == 1:
         return f"[{', '.join(f'{number:.3g}' for number in value)}]"
     finite = value[np.isfinite(value)]

@@ -26,7 +26,7 @@ from dualgp._numerics.arrays import (
 )
 from dualgp._numerics.modules import Module
 from dualgp.clues import AbstractPart, Clues, Values, inside, joined
-from dualgp.kernels.columns import active_columns, as_active_dims
+from dualgp.kernels.columns import Role, active_columns, as_active_dims
 from dualgp.kernels.features import Draws, RandomFeatures, draw_signs
 from dualgp.kernels.guesses import guesses, held
 from dualgp.parameters import Learnable, ParameterLike, PositiveReal, freeze_inside, learnable
@@ -200,9 +200,9 @@ class AbstractKernel(AbstractPart):
     def _width(self, num_columns: int) -> int:
         return len(active_columns(self, num_columns))
 
-    def _levels(self, num_columns: int) -> list[int]:
-        """The positions, among all of the inputs, of the columns that this reads as levels."""
-        return []
+    def _roles(self, num_columns: int) -> dict[int, Role]:
+        """The columns that are not plain numbers to this kernel, by their place among them all."""
+        return {}
 
     def _validate(self, num_columns: int) -> None:
         self._check(self._width(num_columns))
@@ -414,9 +414,9 @@ class AbstractCombination(AbstractMatrixKernel):
         values = (getattr(k, method)(*map(k._select, inputs)) for k in self.kernels)
         return functools.reduce(self._operator, values)
 
-    def _levels(self, num_columns: int) -> list[int]:
+    def _roles(self, num_columns: int) -> dict[int, Role]:
         own = active_columns(self, num_columns)
-        return [own[i] for kernel in self.kernels for i in kernel._levels(len(own))]
+        return {own[i]: role for k in self.kernels for i, role in k._roles(len(own)).items()}
 
     def _check(self, num_columns: int) -> None:
         for kernel in self.kernels:
@@ -492,3 +492,12 @@ class Product(AbstractCombination):
     def _shares(self, variances: tuple) -> list[tuple]:
         # Any factor may turn out to be the only one whose variance is free.
         return [(*variances, 1.0), *[(1.0, variances[0])] * (len(self.kernels) - 1)]
+
+
+def summands(kernel: AbstractKernel) -> list[AbstractKernel]:
+    """The parts of a sum, each of which reads the same inputs as the whole; or else the kernel."""
+    if not isinstance(kernel, Sum):
+        return [kernel]
+    if kernel.active_dims is None:
+        return list(kernel.kernels)
+    return [kernel._replace(kernels=(part,)) for part in kernel.kernels]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from dualgp.clues import Clues, Values
 from dualgp.kernels.base import AbstractMatrixKernel
-from dualgp.kernels.columns import active_columns
+from dualgp.kernels.columns import Role, active_columns
 from dualgp.kernels.features import Draws, draw_signs, waves
 from dualgp.parameters import (
     Learnable,
@@ -80,8 +80,8 @@ class Categorical(AbstractMatrixKernel):
                 "active_dims, and multiply or add a kernel for each column."
             )
 
-    def _levels(self, num_columns: int) -> list[int]:
-        return active_columns(self, num_columns)
+    def _roles(self, num_columns: int) -> dict[int, Role]:
+        return dict.fromkeys(active_columns(self, num_columns), "level")
 
     def _rates(self, X: Float[Array, "N D"]) -> Float[Array, " D"]:
         return jnp.broadcast_to(self.lengthscale**-2, X.shape[1:])

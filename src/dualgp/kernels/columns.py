@@ -1,9 +1,15 @@
-"""Which columns a kernel reads."""
+"""Which columns a kernel reads, and what it takes them to mean."""
+
+from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 from jaxtyping import PyTree
 
 from dualgp._numerics.arrays import ArrayLike
+
+#: A column whose numbers must not be rescaled, and whose mean may mean nothing.
+type Role = Literal["level", "output", "angle"]
 
 # A slice such as `2:` depends on the number of columns, and a file cannot hold one, so it is
 # stored as `(_OPEN_SLICE, start, stop, step)`.
@@ -42,3 +48,13 @@ def active_columns(owner: PyTree, num_columns: int) -> list[int]:
             f"for inputs with {num_columns} columns. Use positions from 0 to {num_columns - 1}."
         )
     return [everything[dim] for dim in dims]
+
+
+def columns_as(kernels: Iterable[PyTree], num_columns: int, *roles: Role) -> list[int]:
+    """The positions of the columns that any of `kernels` reads in one of these `roles`."""
+    found = (pair for kernel in kernels for pair in kernel._roles(num_columns).items())
+    return sorted({column for column, role in found if role in roles})
+
+
+def discrete_columns(kernels: Iterable[PyTree], num_columns: int) -> list[int]:
+    return columns_as(kernels, num_columns, "level", "output")

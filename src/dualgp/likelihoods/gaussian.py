@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
-from jaxtyping import Array
+from jaxtyping import Array, Float
 from paramax import AbstractUnwrappable
 
+from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import (
+    AnyArray,
+    ArrayLike,
     Integer,
     as_float,
+    current_numpy,
     require,
     require_count,
 )
@@ -40,22 +44,8 @@ def _log_normal(squared_error: Array, variance: Array) -> Array:
     return -0.5 * (jnp.log(2 * np.pi * variance) + squared_error / variance)
 
 
-@final
-class Gaussian(AbstractLikelihood):
-    """y = f + noise. With several outputs, each has its own f and noise, and NaN is missing.
-
-    Args:
-        obs_stddev: The standard deviation of the noise: one number, or one per output.
-        num_outputs: The number of columns of y.
-
-    Example:
-        >>> import jax
-        >>> import dualgp as gp
-        >>> jax.config.update("jax_enable_x64", True)
-        >>> latent = gp.distributions.Marginals(jax.numpy.zeros(1), jax.numpy.ones(1))
-        >>> print(gp.likelihoods.Gaussian(obs_stddev=0.5)(latent).variance)
-        [1.25]
-    """
+class AbstractGaussian(AbstractLikelihood):
+    """Gaussian noise, with a level for each column of y."""
 
     num_outputs: int = eqx.field(static=True)
     obs_stddev: Learnable = learnable(PositiveReal, "obs_stddev")
@@ -84,16 +74,9 @@ class Gaussian(AbstractLikelihood):
         self.obs_stddev = obs_stddev
 
     @property
-    def num_latents(self) -> int:  # type: ignore[override]
+    def num_target_columns(self) -> int:  # type: ignore[override]
         """One for each output."""
         return self.num_outputs
-
-    num_target_columns = num_latents  # type: ignore[assignment]
-
-    @property
-    def shares_kernel(self) -> bool:  # type: ignore[override]
-        """Several outputs each have their own kernel."""
-        return self.num_outputs == 1
 
     def log_density(self, y: Row, f: Row) -> Scalar:
         return self._sum_observed(y, f, 0.0, self.obs_stddev**2)
@@ -123,8 +106,9 @@ class Gaussian(AbstractLikelihood):
 
     def _log_tilted(self, y: Row, mean: Row, variance: Row, power: Number) -> Scalar:
         noise = self.obs_stddev**2
-        misfit = power * (jnp.log(2 * np.pi * noise) + (y - mean) ** 2 / (noise + power * variance))
-        return -0.5 * (misfit + jnp.log1p(power * variance / noise))
+        error = jnp.where(missing := jnp.isnan(y), 0.0, y - mean)
+        misfit = power * (jnp.log(2 * np.pi * noise) + error**2 / (noise + power * variance))
+        return -0.5 * jnp.sum(~missing * (misfit + jnp.log1p(power * variance / noise)))
 
     def _log_predictive(self, y: Row, mean: Row, variance: Row) -> Scalar:
         return self._sum_observed(y, mean, 0.0, self._variance(mean, variance))
@@ -137,6 +121,57 @@ class Gaussian(AbstractLikelihood):
 
     def _quantile(self, mean: Row, variance: Row, probability: Scalar) -> Row:
         return mean + ndtri(probability) * jnp.sqrt(self._variance(mean, variance))
+
+    def _observed(self, y: Float[Array, "N C"]) -> tuple[Array, Array, Array]:
+        """For each row and latent function: its target or 0, whether it has one, and its noise."""
+        return jnp.where(is_seen := ~jnp.isnan(y), y, 0.0), is_seen, self.obs_stddev**2
+
+
+@final
+class Gaussian(AbstractGaussian):
+    """y = f + noise. With several outputs, each has its own f and noise, and NaN is missing.
+
+    Args:
+        obs_stddev: The standard deviation of the noise: one number, or one per output.
+        num_outputs: The number of columns of y.
+
+    Example:
+        >>> import jax
+        >>> import dualgp as gp
+        >>> jax.config.update("jax_enable_x64", True)
+        >>> latent = gp.distributions.Marginals(jax.numpy.zeros(1), jax.numpy.ones(1))
+        >>> print(gp.likelihoods.Gaussian(obs_stddev=0.5)(latent).variance)
+        [1.25]
+    """
+
+    @property
+    def num_latents(self) -> int:  # type: ignore[override]
+        """One for each output."""
+        return self.num_outputs
+
+    @property
+    def shares_kernel(self) -> bool:  # type: ignore[override]
+        """Several outputs each have their own kernel."""
+        return self.num_outputs == 1
+
+
+@final
+class StackedGaussian(AbstractGaussian):
+    """For rows that each observe one output, with NaN in the others. One function serves them all.
+
+    Args:
+        obs_stddev: As for `Gaussian`.
+        num_outputs: As for `Gaussian`.
+    """
+
+    def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
+        """The one target that each of `rows` has."""
+        return current_numpy().nansum(rows.y, axis=1, keepdims=True), 0.0
+
+    def _observed(self, y: Float[Array, "N C"]) -> tuple[Array, Array, Array]:
+        target, is_seen, noise = super()._observed(y)
+        target, noise = (part.sum(1, keepdims=True) for part in (target, is_seen * noise))
+        return target, is_seen.any(1, keepdims=True), noise
 
 
 @final

@@ -10,6 +10,17 @@ except ImportError as error:
 
 from dualgp.plots.diagnostics import calibration, history
 from dualgp.plots.ellipses import ep_ellipse
+from dualgp.plots.explanations import components, effect, importance, maps
 from dualgp.plots.fits import fit, surface
 
-__all__ = ["calibration", "ep_ellipse", "fit", "history", "surface"]
+__all__ = [
+    "calibration",
+    "components",
+    "effect",
+    "ep_ellipse",
+    "fit",
+    "history",
+    "importance",
+    "maps",
+    "surface",
+]

@@ -1,14 +1,18 @@
 """Axes, colours, labels and checks that the plots share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_rgba_array
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from dualgp._numerics.arrays import ArrayLike, as_float, require
+from dualgp.explanations.views import AbstractView, Name
+from dualgp.likelihoods import LOG_LINKED
 
 SEED = 741_852_963  # A common seed would repeat the draws that simulated a user's data.
 
@@ -52,6 +56,64 @@ def palette(count: int) -> np.ndarray:
 
 def axes_or_new(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def several_axes(
+    axes: Sequence[Axes] | np.ndarray | None, rows: int, columns: int, size: tuple
+) -> list[Axes]:
+    if axes is None:
+        axes = plt.subplots(rows, columns, sharex=True, figsize=size, layout="constrained")[1]
+    if len(found := list(np.ravel(np.array(axes, object)))) != rows * columns:
+        raise ValueError(f"axes must hold {rows * columns} axes, but holds {len(found)}.")
+    return found
+
+
+def along(axis: Axis, view: AbstractView, index: int, values: np.ndarray) -> np.ndarray:
+    """Where some `values` of a column go on `axis`, which is given ticks to suit."""
+    if index in view.levels:
+        names = (
+            "missing" if v is None else f"{v:g}" if isinstance(v, float) else v for v in values
+        )
+        labels = list(map(literal, names))
+        is_crowded = axis.axes.xaxis is axis and sum(map(len, labels)) > 40
+        style: dict = {"rotation": 45, "ha": "right"} if is_crowded else {}
+        axis.set_ticks(range(len(values)), labels, **style)
+        return np.arange(len(values))
+    if values.dtype.kind == "M":
+        axis.update_units(values)
+        axis.set_major_locator(locator := AutoDateLocator())
+        axis.set_major_formatter(ConciseDateFormatter(locator))
+    return values
+
+
+def name_label(name: object) -> str:
+    return f"x[{name}]" if isinstance(name, int) else literal(name)
+
+
+def column_label(view: AbstractView, index: int) -> str:
+    return "x" if view.names == [0] else name_label(view.names[index])
+
+
+def output_label(view: AbstractView, index: int) -> str:
+    name = view.outputs[index]
+    if num_classes(view.model.likelihood):
+        return f"class {name}" if name == index else literal(name)
+    return literal(
+        view.target if len(view.outputs) == 1 else f"y[{name}]" if name == index else name
+    )
+
+
+def latent_label(view: AbstractView, output: Name | None) -> str:
+    """What a latent function is, in the user's terms where it has any."""
+    likelihood, (latent, unit) = view.model.likelihood, view.latent(output)
+    if likelihood.noise_field is not None:
+        return output_label(view, latent) if latent < len(view.outputs) else "log noise variance"
+    if isinstance(likelihood, LOG_LINKED):
+        return f"log {output_label(view, 0)}"
+    if num_classes(likelihood) == likelihood.num_latents or num_classes(likelihood) == 2:
+        shown = latent if likelihood.num_latents > 1 else (len(view.outputs) - 1) * (unit > 0)
+        return f"the score for {output_label(view, shown)}"
+    return "f" if likelihood.num_latents == 1 else f"f[{latent}]"
 
 
 def with_legend(ax: Axes) -> Axes:

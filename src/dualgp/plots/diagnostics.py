@@ -4,15 +4,16 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
 from dualgp._data.dataset import Dataset
 from dualgp._numerics.arrays import ArrayLike, as_float
+from dualgp.explanations.views import Checked, Explained, viewing
 from dualgp.likelihoods import Binomial, Predictive
 from dualgp.plots.common import SEED, axes_or_new, literal, num_classes, with_legend
-from dualgp.prediction.fitted import AbstractFittedModel, predictive_for, require_fitted
 
 
 def history(losses: ArrayLike | Mapping, *, ax: Axes | None = None) -> Axes:
@@ -53,7 +54,12 @@ def history(losses: ArrayLike | Mapping, *, ax: Axes | None = None) -> Axes:
 
 
 def calibration(
-    q: AbstractFittedModel, data: Dataset, *, label: object = "Model", ax: Axes | None = None
+    q: Explained,
+    data: Dataset | tuple,
+    *,
+    left_out: bool = False,
+    label: object = "Model",
+    ax: Axes | None = None,
 ) -> Axes:
     """How often held-out `data` does what `q` predicts; a calibrated model is on the diagonal.
 
@@ -61,16 +67,18 @@ def calibration(
     coverage of each central interval. Bars and bands show 95% sampling error.
 
     Args:
-        q: Any fitted model.
-        data: Rows that it was not trained on.
+        q: Any fitted model, or a fitted estimator.
+        data: Rows that it was not trained on. An estimator's are a tuple such as `(X, y)`.
+        left_out: `data` is the training data instead, and each row is predicted without itself.
         label: Its legend entry, for comparing several models on one `ax`.
         ax: Where to draw.
     """
-    require_fitted(q)
-    q.check_data(data)
-    likelihood, y = q.likelihood, np.asarray(data.y)
-    weights = np.ones(data.n) if data.weights is None else np.asarray(data.weights)
-    predictive = predictive_for(data, likelihood, *q.marginals(data.X))
+    with viewing(q, data) as view:
+        return _calibration(view.checked(left_out=left_out), view.model.likelihood, label, ax)
+
+
+def _calibration(checked: Checked, likelihood: object, label: object, ax: Axes | None) -> Axes:
+    predictive, y, weights, _ = checked
     ax = axes_or_new(ax)
     if not any(line.get_label() == "Calibrated" for line in ax.lines):
         ax.plot([0, 1], [0, 1], color="0.5", linestyle="--", lw=1, label="Calibrated")
@@ -101,9 +109,7 @@ def _reliability(
     ax.errorbar(centres, share, errors, marker="o", ms=4, lw=1.2, elinewidth=0.8, label=label)
 
 
-def _coverage(
-    ax: Axes, predicted: Predictive, y: np.ndarray, weights: np.ndarray, label: str
-) -> None:
+def _coverage(ax: Axes, predicted: PyTree, y: np.ndarray, weights: np.ndarray, label: str) -> None:
     # The rank of y among its own draws, with ties broken at random, is exactly uniform for a
     # calibrated model. Whole-number intervals would over-cover, and look too wide.
     rounds, size = 4, 25

@@ -1,6 +1,7 @@
 """A model of one or two input columns, over its data."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import jax
 import numpy as np
@@ -10,11 +11,14 @@ from matplotlib.colors import LinearSegmentedColormap, Normalize
 from scipy.special import ndtri
 
 from dualgp._data.dataset import Dataset
-from dualgp._numerics.arrays import ArrayLike, Integer, check_inputs, require, require_count
+from dualgp._numerics.arrays import ArrayLike, check_inputs, require, require_count
 from dualgp.distributions import Marginals
+from dualgp.explanations.views import AbstractView, AbstractViewed, Explained, Name, viewing
 from dualgp.likelihoods import LOG_LINKED, Binomial, Gaussian, Predictive, StudentT
+from dualgp.outputs import CorrelatedOutputs
 from dualgp.plots import common
 from dualgp.plots.common import axes_or_new, legend_names, num_classes, palette, with_legend
+from dualgp.plots.planes import Plane
 from dualgp.prediction.fitted import AbstractFittedModel, require_fitted
 
 _MOST_POINTS = 5000
@@ -22,8 +26,8 @@ _INDUCING: dict = {"marker": "^", "color": "black", "linestyle": "", "label": "I
 
 
 def fit(
-    q: AbstractFittedModel,
-    data: Dataset | None = None,
+    q: Explained,
+    data: object = None,
     *,
     X: ArrayLike | None = None,
     level: ArrayLike = 0.95,
@@ -34,8 +38,8 @@ def fit(
     """A model of one input column: its predictive mean and interval, data and inducing inputs.
 
     Args:
-        q: Any fitted model.
-        data: A `Dataset` to draw under the fit.
+        q: Any fitted model, or a fitted estimator.
+        data: A `Dataset` to draw under the fit. An estimator needs its `X`, or `(X, y)`.
         X: Where to predict. The default spans the data, or else the inducing inputs.
         level: The probability inside the band.
         latent: Draw the latent functions instead, which needs nothing from the likelihood.
@@ -51,6 +55,12 @@ def fit(
         >>> data = gp.Dataset([0.2, 0.9, 1.7], [1.0, 0.3, -0.5])
         >>> ax = gp.plots.fit(gp.update(q, data), data)
     """
+    if isinstance(q, CorrelatedOutputs | AbstractViewed):
+        if latent:
+            raise ValueError("latent is for a model's own inputs. Use plots.components or effect.")
+        with viewing(q, data) as view:
+            return _in_own_units(view, X, common.probabilities("level", level).item(), names, ax)
+    data = cast(Dataset | None, data)
     (Z, [(low, high)]), likelihood = _frame(q, data, 1), q.likelihood
     x = np.linspace(low, high, 400) if X is None else np.sort(check_inputs("X", X, 1)[:, 0])
     level = common.probabilities("level", level).item()
@@ -86,6 +96,36 @@ def fit(
     return with_legend(ax)
 
 
+def _in_own_units(
+    view: AbstractView, X: object, level: float, names: Iterable | None, ax: Axes | None
+) -> Axes:
+    _require_columns(len(view.names), 1)
+    if view.levels:
+        raise ValueError("The column holds levels, so draw it with plots.effect.")
+    grid = view.grid(0, 400) if X is None else np.sort(view.read(0, X))
+    curves, classes = view.expected([grid]).T, num_classes(view.model.likelihood)
+    own = [common.output_label(view, k) for k in range(len(curves))]
+    labels = own if names is None else legend_names(names, len(curves), "")
+    ax, colours, y = axes_or_new(ax), palette(len(curves)), view.targets()
+    x, alone = common.along(ax.xaxis, view, 0, grid), len(curves) == 1
+    band = None if classes else view.interval([grid], level)
+    rows = _some(np.flatnonzero(view.weights))[0]
+    for k, colour in enumerate(colours):
+        ax.plot(x, curves[k], color=colour, label="Mean" if alone else labels[k], zorder=3)
+        if band is not None:
+            label = None if k else f"{100 * level:g}% predictive interval"
+            ax.fill_between(
+                x, band[0][:, k], band[1][:, k], color=colour, alpha=0.22, lw=0, label=label
+            )
+        if y is not None:
+            strip = np.where(y[:, 0] == k, 1.04 + 0.16 * k / len(curves), np.nan)
+            heights, shade = strip if classes else y[:, k], "0.25" if alone else colour
+            ax.scatter(view.columns[0][rows], heights[rows], color=shade, s=9, alpha=0.5, lw=0)
+    quantity = "Probability" if classes else own[0] if alone else "y"
+    ax.set(xlabel=common.column_label(view, 0), ylabel=quantity)
+    return with_legend(ax)
+
+
 def _curves(
     q: AbstractFittedModel, x: np.ndarray, data: Dataset | None, level: float, latent: bool
 ) -> tuple:
@@ -114,23 +154,31 @@ def _curves(
 
 
 def surface(
-    q: AbstractFittedModel,
-    data: Dataset | None = None,
+    q: Explained,
+    data: object = None,
     *,
-    output: Integer | None = None,
+    output: Name | None = None,
     names: Iterable | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """A model of two input columns: its class probabilities or predictive mean.
 
     Args:
-        q: Any fitted model.
-        data: A `Dataset` to draw on top.
+        q: Any fitted model. An estimator, or correlated outputs, get the first map of `maps`.
+        data: A `Dataset` to draw on top, or an estimator's `X`.
         output: The class or output to show. By default, several classes each colour the region
             where they are likeliest, more strongly where they are more certain.
         names: One for each class or output.
         ax: Where to draw.
     """
+    if isinstance(q, CorrelatedOutputs | AbstractViewed):
+        with viewing(q, data) as view:
+            _require_columns(len(view.names), 2)
+            view.outputs = view.outputs if names is None else list(names)
+            (plane := Plane(view, view.names, None)).draw_mean(ax := axes_or_new(ax), output)
+            plane.mark_rows(ax)
+        return ax
+    data = cast(Dataset | None, data)
     (Z, spans), likelihood = _frame(q, data, 2), q.likelihood
     classes = num_classes(likelihood)
     grid = np.meshgrid(*(np.linspace(low, high, 120) for low, high in spans))
@@ -182,13 +230,23 @@ def _frame(q: AbstractFittedModel, data: Dataset | None, num_columns: int) -> tu
     if data is not None:
         q.check_data(data)
     Z = np.asarray(paramax.unwrap(getattr(q, "inducing_inputs", np.empty((0, q.num_columns)))))
-    if Z.shape[1] != num_columns:
-        raise ValueError(
-            f"q has {Z.shape[1]} input column(s), but this plot needs {num_columns}. plots.fit "
-            "draws one, plots.surface draws two, and plots.calibration takes any number."
-        )
+    _require_columns(Z.shape[1], num_columns)
     shown = paramax.unwrap(getattr(q, "inputs", Z)) if data is None else data.X
     return Z, common.padded(np.asarray(shown))
+
+
+def _require_columns(found: int, needed: int) -> None:
+    if found != needed:
+        raise ValueError(
+            f"q has {found} input column(s), but this plot needs {needed}. plots.fit draws one, "
+            "plots.surface draws two, and plots.effect, maps and calibration take any number."
+        )
+
+
+def _some(rows: np.ndarray) -> tuple[np.ndarray, str]:
+    """As many of the `rows` as are worth drawing, and their legend entry."""
+    label = "Data" if len(rows) <= _MOST_POINTS else f"Data ({_MOST_POINTS:,} of {len(rows):,})"
+    return np.sort(np.random.default_rng(common.SEED).permutation(rows)[:_MOST_POINTS]), label
 
 
 def _expected(predictive: Predictive) -> np.ndarray:
@@ -205,8 +263,7 @@ def _quantity(likelihood: object, data: Dataset | None) -> str:
 def _points(likelihood: object, data: Dataset) -> tuple:
     """Inputs, targets on the scale of the prediction at zero offset, and a legend entry."""
     rows = np.arange(data.n) if data.weights is None else np.flatnonzero(np.asarray(data.weights))
-    label = "Data" if len(rows) <= _MOST_POINTS else f"Data ({_MOST_POINTS:,} of {len(rows):,})"
-    rows = np.sort(np.random.default_rng(common.SEED).permutation(rows)[:_MOST_POINTS])
+    rows, label = _some(rows)
     inputs, y = (np.asarray(array)[rows].astype(float) for array in (data.X, data.y))
     if isinstance(likelihood, Binomial):
         successes, trials = np.hsplit(y, 2)

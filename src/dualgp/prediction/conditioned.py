@@ -30,6 +30,7 @@ from dualgp._sparse.basis import Basis, SparseModel
 from dualgp._sparse.posterior import Posterior, non_negative
 from dualgp.distributions import Marginals
 from dualgp.likelihoods.predictive import Predictive
+from dualgp.prediction import functionals
 from dualgp.prediction.joint import LatentGaussian
 from dualgp.prediction.samples import (
     DEFAULT_NUM_FEATURES,
@@ -111,6 +112,22 @@ class ConditionedPosterior(Module):
             # On the host where possible: an eager sum would compile for each number of rows.
             mean = jax.device_put(as_float("mean", mean) + offset)
         return model.likelihood(Marginals(mean, variance), **options)
+
+    def components(self, X: ArrayLike) -> tuple[tuple[Array, Array], ...]:
+        """For each summand of the kernel, in order: its `(mean, variance)`.
+
+        Args:
+            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
+        """
+        return functionals.components(self.basis, self.posterior, self.input_names, X)
+
+    def gradients(self, X: ArrayLike) -> tuple[Float[Array, "N D *L"], Float[Array, "N D *L"]]:
+        """The mean and variance of the latent function's slope along each column.
+
+        Args:
+            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
+        """
+        return functionals.gradients(self.basis, self.posterior, self.input_names, X)
 
     def sample_functions(
         self, key: Key, num_samples: Integer, *, num_features: Integer = DEFAULT_NUM_FEATURES

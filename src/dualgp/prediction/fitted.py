@@ -92,6 +92,41 @@ class AbstractFittedModel(Module):
         return conditioned(self).predict_y(X, offset=offset, **options)
 
     @final
+    def components(self, X: ArrayLike) -> tuple[tuple[Array, Array], ...]:
+        """For each summand of the kernel, in order: its `(mean, variance)`, shaped as `marginals`.
+
+        The means and the prior's mean function add up to the latent mean. The variances do not add
+        up, because the data can fix a sum more closely than its parts.
+
+        Args:
+            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
+
+        Example:
+            >>> import jax, dualgp as gp
+            >>> jax.config.update("jax_enable_x64", True)
+            >>> kernel = gp.kernels.Constant(2.0) + gp.kernels.RBF(1.0, 1.0)
+            >>> model = gp.gps.Prior(kernel) * gp.likelihoods.Gaussian(1.0)
+            >>> q, _ = gp.fit_exact(model=model, train_data=gp.Dataset([0], [4]), num_iters=0)
+            >>> [float(mean[0].round(3)) for mean, variance in q.components([0.0])]
+            [2.0, 1.0]
+        """
+        return conditioned(self).components(X)
+
+    @final
+    def gradients(self, X: ArrayLike) -> tuple[Float[Array, "N D *L"], Float[Array, "N D *L"]]:
+        """The mean and variance of the latent function's slope: `(N, D)`, or `(N, D, L)`.
+
+        The prior mean's slope is included. A column of levels has a slope of 0.
+
+        Args:
+            X: `(N, D)` inputs, or `(N,)` for one column. A frame is matched by name.
+
+        Raises:
+            ValueError: The kernel's functions have no derivative, as with `Matern12`.
+        """
+        return conditioned(self).gradients(X)
+
+    @final
     def sample_functions(
         self, key: Key, num_samples: Integer, *, num_features: Integer = DEFAULT_NUM_FEATURES
     ) -> FunctionSamples:

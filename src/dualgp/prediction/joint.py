@@ -1,5 +1,6 @@
 """The joint Gaussian over the latent function at some inputs."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import final
@@ -8,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from dualgp._data.row_maps import RowMap
 from dualgp._data.row_sums import Rows
-from dualgp._numerics.arrays import ArrayLike, Integer, Key, as_inputs, as_shape
+from dualgp._numerics.arrays import AnyArray, ArrayLike, Integer, Key, as_inputs, as_shape
 from dualgp._numerics.jit import compiled
 from dualgp._numerics.linalg import Cholesky, cholesky, matvec, symmetrise
 from dualgp._numerics.modules import Module
 from dualgp._sparse.basis import Basis
 from dualgp._sparse.posterior import Posterior
-from dualgp.prediction.samples import latents_last
+from dualgp.prediction.samples import latents_last, per_call
 
 _LARGEST_JOINT = 20_000
 
@@ -91,11 +93,32 @@ class LatentGaussian(Module):
 
 
 def _covariance(latent: LatentGaussian) -> Float[Array, "L N N"]:
-    basis, posterior = latent.basis, latent.posterior
-    rows = Rows.at(latent.X).with_state(jnp.asarray(basis.locate(latent.X)))
-    projection = basis.project(rows)
+    near = jnp.asarray(latent.basis.locate(latent.X))
+    return _between(latent.basis, latent.posterior, latent.X, near)
+
+
+def _between(basis: Basis, posterior: Posterior, X: Array, near: Array) -> Float[Array, "L N N"]:
+    projection = basis.project(rows := Rows.at(X).with_state(near))
     spread = posterior.spread(projection)
     return symmetrise(basis.residual_covariance(rows, projection) + spread.mT @ spread)
+
+
+def covariance_within(
+    basis: Basis, posterior: Posterior, X: Float[AnyArray, "N G D"]
+) -> Float[Array, "N G G"]:
+    """Of the first latent function, within each group of `G` rows, at a cost linear in `N`."""
+
+    def with_neighbours(_: str, part: AnyArray) -> tuple:
+        near = basis.locate(part.reshape(-1, part.shape[-1]))
+        return part, near.reshape(*part.shape[:2], near.shape[-1])
+
+    chunk = max(1, basis.chunk // X.shape[1])
+    row_map = RowMap(_within, (basis, posterior), chunk, per_call=per_call(basis, chunk))
+    return row_map(X, prepare=with_neighbours)
+
+
+def _within(state: tuple, X: Array, near: Array) -> Array:
+    return jax.vmap(functools.partial(_between, *state))(X, near)[:, 0]
 
 
 def _factor(latent: LatentGaussian) -> Cholesky:

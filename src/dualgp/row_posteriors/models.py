@@ -31,6 +31,7 @@ class AbstractRowPosterior(AbstractFittedModel):
     inputs: PyTree = eqx.field(converter=_fixed)
     targets: PyTree = eqx.field(converter=_fixed)
     root_precisions: PyTree = eqx.field(converter=_fixed)
+    log_evidence: PyTree = eqx.field(converter=_fixed)
 
     _keeps_rows = True
 
@@ -56,12 +57,15 @@ class ExactPosterior(AbstractRowPosterior):
         inputs: The training inputs, `(N, D)`.
         targets: What each row observes of each latent function, `(N, L)`, without its offset.
         root_precisions: One over the standard deviation of each of those observations.
+        log_evidence: Of all the training rows, as `summary` shows it.
     """
 
     @staticmethod
     def before(model: PyTree, data: Dataset) -> "ExactPosterior":
         """The prior of `model`, on inputs like those of `data`: its one row says nothing."""
-        q = ExactPosterior(model, np.zeros((1, data.X.shape[1])), *np.zeros((2, 1, 1)))
+        q = ExactPosterior(
+            model, np.zeros((1, data.X.shape[1])), *np.zeros((2, 1, 1)), np.zeros(())
+        )
         return q.for_data(data)
 
     def _factorised(self) -> tuple[Basis, Posterior]:
@@ -77,6 +81,7 @@ class NeighbourPosterior(AbstractRowPosterior):
         inputs: As for `ExactPosterior`.
         targets: As for `ExactPosterior`.
         root_precisions: As for `ExactPosterior`.
+        log_evidence: As for `ExactPosterior`.
         inducing_inputs: `(M, D)`.
         site_vector: What the rows say of the whitened inducing values, `(L, M)`.
         site_matrix: The precision that they add to those, `(L, M, M)`.

@@ -4,6 +4,7 @@ from dualgp._advice import StartReplacedWarning, StillImprovingWarning, TooFewIn
 from dualgp.training.fitting import fit, fit_ep, fit_lbfgs, fit_natgrads
 from dualgp.training.loop import TrainingDiverged, TrainingInterrupted
 from dualgp.training.monitor import Progress
+from dualgp.training.output_fitting import fit_outputs
 from dualgp.training.row_fitting import fit_exact, fit_neighbours
 from dualgp.training.sources.streams import StreamWarning
 from dualgp.training.steps.gradient import GradientStep
@@ -26,5 +27,6 @@ __all__ = [
     "fit_lbfgs",
     "fit_natgrads",
     "fit_neighbours",
+    "fit_outputs",
     "unit_free",
 ]

@@ -1,13 +1,17 @@
 """The numbers that an optimiser moves, and the model that they stand for."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from dualgp._initialise.sample import Sample
 from dualgp._numerics.modules import Module
 from dualgp._sparse.basis import SparseModel
+from dualgp.kernels.columns import discrete_columns
 from dualgp.natural_gradients.ascent import Ascent
 from dualgp.parameters import (
     LowerTriangular,
@@ -84,9 +88,14 @@ class Coordinates(Module):
 
     def filled(self, params: PyTree) -> AbstractVariationalFamily:
         first, rest = eqx.partition(self.start, _mask(self.start, self.moves_q))
-        return eqx.combine(
-            params if self.units is None else self.units.restored(params, first), rest
-        )
+        raw = params if self.units is None else self.units.restored(params, first)
+        width = self.start.num_columns
+        levels = discrete_columns(self.start.prior.kernels, width)
+        if levels and isinstance(raw.inducing_inputs, Real):  # No optimiser may move a level.
+            pinned = functools.partial(jnp.where, np.isin(np.arange(width), levels)[None])
+            Z = jax.tree.map(pinned, first.inducing_inputs, raw.inducing_inputs)
+            raw = raw._replace(inducing_inputs=Z)
+        return eqx.combine(raw, rest)
 
 
 def trainable(q: AbstractVariationalFamily, moves_q: bool) -> PyTree:
