@@ -23,7 +23,7 @@ from dualgp.gps import JointModel
 from dualgp.prediction.fitted import conditioned
 from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
 
-_SAMPLED_ROWS, _OUTLIERS, _MOST_AUDITS = 2048, 256, 3
+_LEAST_SAMPLED, _MOST_SAMPLED, _OUTLIERS, _MOST_AUDITS = 2048, 2**16, 256, 3
 _MISSED = 0.05  # Nats a row: three standard errors of the sample's loss.
 _EXACT = np.float64(1e-17)  # Nats a row: sites this close to their fixed point are at it.
 _CLOSE = np.float64(1e-5)
@@ -73,7 +73,10 @@ class Innovations(NamedTuple):
 class Neighbourhoods:
     """The host's part of a neighbour fit: it searches again as the kernel's metric changes."""
 
-    def __init__(self, data: Dataset, num_neighbours: int, num_inducing: int):
+    def __init__(self, data: Dataset, num_neighbours: int, num_inducing: int, tolerance: float):
+        """A sample of `S` rows costs about `2 / S` nats a row, which must be within `tolerance`."""
+        self.sample_size = max(_LEAST_SAMPLED, int(2 / max(tolerance, 2 / _MOST_SAMPLED)))
+        self.tolerance = tolerance
         self.data, self.X = data, np.asarray(data.X, float)
         self.order = random_order(self.X, np.asarray(data.y, float))
         self.num_neighbours, self.num_inducing = num_neighbours, min(num_inducing, data.n)
@@ -126,7 +129,7 @@ class Neighbourhoods:
         """
         if (
             last.settled is not None
-            or self.data.n <= _SAMPLED_ROWS
+            or self.data.n <= self.sample_size
             or int(last.audits) >= _MOST_AUDITS
         ):
             return None
@@ -143,7 +146,7 @@ class Neighbourhoods:
 
     def _suspects(self, model: JointModel, num_params: int) -> np.ndarray:
         """The outliers that an `audit` is likeliest to find, if there is a sample to train on."""
-        if not (num_params and model.likelihood.is_gaussian and self.data.n > _SAMPLED_ROWS):
+        if not (num_params and model.likelihood.is_gaussian and self.data.n > self.sample_size):
             return np.full(_OUTLIERS, -1)
         data = self.data.on_host()
         y = data.y if data.offset is None else data.y - data.offset
@@ -153,7 +156,7 @@ class Neighbourhoods:
     def _drawn(self, model: JointModel, last: Round, sweeps: int) -> Round:
         """`last`, with its neighbours, inducing inputs and sites renewed for `model`."""
         layout = Layout(_unwrap(model).prior, self.X, self.order)
-        ranks, weight = sample_ranks(self.data.n, _SAMPLED_ROWS, np.asarray(last.outliers))
+        ranks, weight = sample_ranks(self.data.n, self.sample_size, np.asarray(last.outliers))
         fresh = {"index": layout.blocks(ranks, self.count), "weight": weight}
         fresh["Z"] = layout.inducing_inputs(self.num_inducing)
         last = last._replace(**jax.device_put(fresh))

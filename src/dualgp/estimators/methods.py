@@ -182,11 +182,12 @@ class Job:
         return self._report(progress, np.asarray(progress.info.loss))
 
     def _with_neighbours(self) -> tuple[Fit, Innovations]:
-        host = Neighbourhoods(self.data, _NEIGHBOURS, self.num_inducing or _WITH_NEIGHBOURS)
         monitor = Monitor(None, 10, False, self._callback, None, None, None)
         # At fixed sites a round shows only a part of what there is to gain.
         tolerance = 4e-3 if self.likelihood.is_gaussian else 1e-3
-        q, history = train_neighbours(self._start(), host, tolerance, self.num_iters, True, monitor)
+        size = self.num_inducing or _WITH_NEIGHBOURS
+        host = Neighbourhoods(self.data, _NEIGHBOURS, size, tolerance)
+        q, history = train_neighbours(self._start(), host, self.num_iters, True, monitor)
         fit, found = Fit("neighbours", q, np.asarray(history)), host.innovations()
         if self.likelihood.is_gaussian:
             fit.error_bars = self._error_bars(q, found)

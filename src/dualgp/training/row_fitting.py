@@ -14,6 +14,7 @@ from dualgp._local.neighbours import reference_rows
 from dualgp._numerics.arrays import ArrayLike, Integer, is_tracing, require_count, spread_over
 from dualgp.gps import JointModel
 from dualgp.io.archive import FilePath
+from dualgp.mean_functions import Linear
 from dualgp.objectives.bounds import check_joint_model
 from dualgp.objectives.losses import NEGATIVE_ELBO
 from dualgp.parameters import rewrap
@@ -87,7 +88,7 @@ def fit_neighbours(
     train_data: Dataset,
     num_neighbours: Integer = 24,
     num_inducing: Integer = 64,
-    tolerance: ArrayLike = 1e-3,
+    tolerance: ArrayLike | None = None,
     num_iters: Integer | None = None,
     keep_given: bool = False,
     check_every: Integer = 10,
@@ -107,7 +108,9 @@ def fit_neighbours(
         train_data: A `Dataset`. The model that is returned holds these rows.
         num_neighbours: Of each training row. A new row has four times as many. 0 gives FITC.
         num_inducing: Inducing inputs, which are placed by k-means. 0 gives Vecchia's model.
-        tolerance: Stop once rounds of eight trials gain less than this many nats a row.
+        tolerance: Stop once rounds of eight trials gain less than this many nats a row. It also
+            sets how many rows the hyperparameters learn from: `2 / tolerance`, from 2,048 to
+            65,536. It is 1e-3 by default, or 1e-4 for the sake of a `Linear` mean's coefficients.
         num_iters: The most trials to make. With 0, the hyperparameters stay exactly as given.
         keep_given: As for `fit_natgrads`.
         check_every: As for `fit_natgrads`.
@@ -132,27 +135,29 @@ def fit_neighbours(
         [1.]
     """
     monitor = Monitor(None, check_every, verbose, callback, validation_data, patience, checkpoint)
-    check_joint_model("fit_neighbours", model, train_data)
+    means = check_joint_model("fit_neighbours", model, train_data).prior.mean_functions
     if is_tracing():
         raise ValueError(
             "fit_neighbours searches for neighbours on the host, so call it outside jit."
         )
     sizes = {"num_neighbours": num_neighbours, "num_inducing": num_inducing}
-    counts = (require_count(*size, minimum=0) for size in sizes.items())
-    host = Neighbourhoods(jax.device_put(train_data), *counts)
-    return train_neighbours(model, host, tolerance, num_iters, keep_given, monitor)
+    neighbours, inducing = (require_count(*size, minimum=0) for size in sizes.items())
+    if tolerance is None:
+        tolerance = 1e-4 if any(isinstance(mean, Linear) for mean in means) else 1e-3
+    tolerance = float(as_tolerance(tolerance))
+    host = Neighbourhoods(jax.device_put(train_data), neighbours, inducing, tolerance)
+    return train_neighbours(model, host, num_iters, keep_given, monitor)
 
 
 def train_neighbours(
     model: JointModel,
     host: Neighbourhoods,
-    tolerance: ArrayLike,
     num_iters: Integer | None,
     keep_given: bool,
     monitor: Monitor,
 ) -> tuple[NeighbourPosterior, Float[Array, " iterations"]]:
     """`fit_neighbours`, for a caller that has more to ask of the `host` afterwards."""
-    data, tolerance = host.data, as_tolerance(tolerance)
+    data, tolerance = host.data, as_tolerance(host.tolerance)
     if _only_conditions(num_iters):
         model = rewrap(model)
         return host.posterior(model, host.first_round(model)), jax.device_put(np.zeros(0))
