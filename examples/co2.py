@@ -34,7 +34,8 @@ q = fitted(trend + season + residual)
 
 # %% [markdown]
 # The parts' means and the constant mean add up to the fit. Past the data, the trend and the season
-# carry on, and the residual returns to zero.
+# carry on, and the residual returns to zero. The first two could trade a constant, which is most of
+# the width of their bands.
 
 # %%
 grid = np.linspace(1958, 2010, 1200)

@@ -154,7 +154,7 @@ def test_outputs_fill_each_others_gaps(method, count, tmp_path):
 
 def test_outputs_that_cannot_be_fitted_are_named():
     X, y, _ = outputs(20)
-    with pytest.raises(ValueError, match="Output 'b' of y has no values"):
+    with pytest.raises(ValueError, match="Output 'b' of y has fewer than two values"):
         GPRegressor().fit(X, y.assign(b=np.nan))
     with pytest.raises(ValueError, match="2 outputs, which need likelihood='gaussian'"):
         GPRegressor(likelihood="student_t").fit(X, y)

@@ -65,6 +65,10 @@ def test_components(kind):
         assert_close(own, posterior(kernel(TEST, X), variance))
 
 
+def test_no_rows_still_have_components():
+    assert np.shape(fitted("exact").components(TEST[:0])) == (2, 2, 0)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_slopes(kind):
     gaps = TEST[:, None] - X

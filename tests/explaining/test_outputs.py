@@ -124,7 +124,11 @@ def test_updating_in_two_parts_is_one_fit():
 
 @pytest.mark.parametrize(
     ("y", "message"),
-    [(Y[:, :2] * [1, np.nan], "Output 1 of y has no values"), (X[:, 0], "two or more columns")],
+    [
+        (Y[:, :2] * [1, np.nan], "Output 1 of y has fewer than two"),
+        (X * [0, 1], "Output 0 of y never varies"),
+        (X[:, 0], "two or more columns"),
+    ],
 )
 def test_bad_outputs_are_named(y, message):
     with pytest.raises(ValueError, match=message):

@@ -109,7 +109,7 @@ def coefficients(q: AbstractFittedModel, data: Dataset, *, latent: Integer = 0) 
     change, design = change[:, is_free], np.append(is_free, False)
     pull, curvature = np.hstack([_of_prior(*each) for each in zip(nodes, sizes, strict=True)])
     precision = information[np.ix_(design, design)] + change.T * curvature @ change
-    names = q.input_names or tuple(range(X.shape[1]))
+    names: tuple = (*(q.input_names or range(X.shape[1])),)
     inverse = _inverse(precision, np.array([*names, "bias"], object)[is_free])
     values = values + change @ inverse @ (information[design, -1] + pull @ change)
     covariance = change @ inverse @ change.T
@@ -136,7 +136,7 @@ def _of_prior(node: PyTree, size: int) -> Float[np.ndarray, "2 _"]:
     """The slope of a parameter's log prior, and minus its curvature."""
     if not isinstance(node, Real) or (prior := node.prior) is None:
         return np.zeros((2, size))
-    value = jnp.resize(paramax.unwrap(node), size)
+    value = jnp.resize(paramax.unwrap(node), (size,))
     slope = jax.grad(lambda value: jnp.sum(jnp.asarray(prior.log_prob(value))))
     return np.array([slope(value), -jnp.diagonal(jax.jacfwd(slope)(value))])
 
@@ -159,14 +159,13 @@ def _information(q: AbstractFittedModel, data: Dataset, centre: Vector) -> Float
         given = conditioned(q)
         return _of_family(given.basis, given.posterior, data, centre)
     require_training_rows(q, data)
-    if not q.likelihood.is_gaussian:
-        q = _with_own_curvature(q, data, *q.marginals(data.X))
+    seen = q if q.likelihood.is_gaussian else _with_own_curvature(q, data, *q.marginals(data.X))
     if isinstance(q, ExactPosterior):
-        return _of_exact(q, centre)
+        return _of_exact(seen, centre)
     X = np.asarray(data.X, float)
     layout = Layout(paramax.unwrap(q.prior), X, random_order(X, np.asarray(data.y, float)))
     blocks = layout.blocks(np.arange(data.n), min(q.num_neighbours, data.n - 1))
-    return _of_neighbours(q, blocks, centre)
+    return _of_neighbours(seen, blocks, centre)
 
 
 def _sites(likelihood: AbstractLikelihood, rows: Rows, moments: Moments) -> tuple[Array, Array]:

@@ -252,7 +252,7 @@ class GPRegressor(RegressorMixin, AbstractGP):
     def _arguments(self, X: Table, y: ArrayLike, *others: ArrayLike | None) -> tuple:
         table, y = self._read_with(X, y, read_outputs(y))
         y = y if y.ndim == 2 else one_a_row("y", y, len(y))
-        weights, *given = *others, *[None] * (3 - len(others))
+        weights, *given = [*others, None, None, None][:3]
         offset, noise = (
             None
             if value is None

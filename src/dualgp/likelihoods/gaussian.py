@@ -1,7 +1,7 @@
 """Gaussian noise, of a fixed size or of a size that is itself a latent function."""
 
 from collections.abc import Sequence
-from typing import final
+from typing import TYPE_CHECKING, final
 
 import equinox as eqx
 import jax
@@ -144,6 +144,10 @@ class Gaussian(AbstractGaussian):
         [1.25]
     """
 
+    if TYPE_CHECKING:  # Or the signature would be taken from the fields.
+
+        def __init__(self, obs_stddev: ParameterLike = _UNSET, num_outputs: Integer = 1): ...
+
     @property
     def num_latents(self) -> int:  # type: ignore[override]
         """One for each output."""
@@ -163,6 +167,10 @@ class StackedGaussian(AbstractGaussian):
         obs_stddev: As for `Gaussian`.
         num_outputs: As for `Gaussian`.
     """
+
+    if TYPE_CHECKING:
+
+        def __init__(self, obs_stddev: ParameterLike = _UNSET, num_outputs: Integer = 1): ...
 
     def latent_targets(self, rows: Dataset) -> tuple[Float[AnyArray, "N _"], ArrayLike]:
         """The one target that each of `rows` has."""

@@ -79,7 +79,7 @@ class Stacking(Module):
         if is_traced(data) or data.is_batch:
             raise ValueError(f"{name} is stacked on the host: pass all of its rows, outside jit.")
         data = data.on_host()
-        rows, outputs = np.nonzero(~np.isnan(data.y))
+        rows, outputs = np.nonzero(~np.isnan(np.asarray(data.y)))
 
         def scaled(table: AnyArray | None) -> np.ndarray | None:
             if table is None:

@@ -48,8 +48,10 @@ def require_each_output(is_seen: np.ndarray, names: tuple) -> None:
             f"y has {count} columns, but at most {MOST_OUTPUTS} outputs can be correlated. Reduce "
             "them, as by PCA."
         )
-    if not (has_any := is_seen.any(0)).all():
-        raise ValueError(f"Output {names[has_any.argmin()]!r} of y has no values. Drop it.")
+    if (is_bare := is_seen.sum(0) < 2).any():
+        raise ValueError(
+            f"Output {names[is_bare.argmax()]!r} of y has fewer than two values. Drop it."
+        )
 
 
 def spread_out(

@@ -51,8 +51,8 @@ def components(
         kinds = map(_kind, summands(kernels[latent % len(kernels)]))
         titles = common.legend_names(kinds if names is None else names, len(parts), "")
         found = common.several_axes(axes, len(parts), 1, (7, 0.8 + 1.9 * len(parts)))
-        for ax, (mean, variance), title in zip(found, parts, titles, strict=True):
-            mean, stddev = view.own(mean, latent), np.sqrt(view.own(variance, latent))
+        for ax, part, title in zip(found, parts, titles, strict=True):
+            mean, stddev = view.own(part[0], latent), np.sqrt(view.own(part[1], latent))
             _curve(ax, view, index, grid, unit * mean, abs(unit) * stddev, level)
             ax.set_title(title, loc="left", fontsize="medium")
             ax.set(ylabel=latent_label(view, output))
@@ -177,6 +177,6 @@ def maps(
         latent, unit = view.latent(own)
         variance = view.model.marginals(view.inputs(plane.rows, latent))[1]
         stddev = unit * np.sqrt(view.own(variance, latent))
-        plane.draw(found[1], stddev, f"Standard deviation of {latent_label(view, own)}", "magma")
+        plane.draw(found[1], stddev, f"Latent s.d. of {latent_label(view, own)}", "magma")
         plane.mark_rows(found[1])
     return found

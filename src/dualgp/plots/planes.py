@@ -47,7 +47,7 @@ class Plane:
     def mark_rows(self, ax: Axes) -> None:
         if not set(self.indices) & set(self.view.levels):
             sample = self.view.sample(min(_MOST_MARKED, len(self.view.columns[0])))
-            style: dict = {"ms": 2.5, "mew": 0, "color": "cyan", "scalex": False, "scaley": False}
+            style: dict = {"ms": 3, "mew": 0, "color": "tab:cyan", "scalex": False, "scaley": False}
             ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
             ax.plot(*(sample[index] for index in self.indices), ".", label="Data", **style)
             common.with_legend(ax)

@@ -75,25 +75,26 @@ def _for_each_axis(function: Callable, X: Array) -> Array:
 
 
 def components(basis: Basis, posterior: Posterior, names: Names, X: ArrayLike) -> tuple:
-    count = len(_parts(basis.sparse.prior))
-    return _mapped(_each_summand, (basis, posterior, Summands()), count, names)(X)
+    state = basis, posterior, Summands(), len(_parts(basis.sparse.prior))
+    return _mapped(_each_summand, state, names)(X)
 
 
 def gradients(basis: Basis, posterior: Posterior, names: Names, X: ArrayLike) -> tuple:
-    state = basis, _requiring_slopes(basis.sparse, posterior, names), Slopes()
-    return _mapped(_marginals, state, basis.sparse.Z.shape[1], names)(X)
+    posterior = _requiring_slopes(basis.sparse, posterior, names)
+    return _mapped(_marginals, (basis, posterior, Slopes(), basis.sparse.Z.shape[1]), names)(X)
 
 
-def _mapped(function: Callable, state: tuple, count: int, names: Names) -> Callable:
-    basis = state[0]
+def _mapped(function: Callable, state: tuple, names: Names) -> Callable:
+    """`state` is the basis, the posterior, the functional, and how many quantities that has."""
+    basis, _, _, count = state
     chunk = max(1, basis.chunk // (1 + count // (1 + basis.num_neighbours)))
     return at_inputs(RowMap(function, state, chunk, per_call=per_call(basis, chunk)), basis, names)
 
 
 def _marginals(state: tuple, X: Array, near: Array | None = None) -> tuple[Array, ...]:
-    basis, posterior, functional = state
+    basis, posterior, functional, count = state
     moments = posterior.marginals(basis.project_functional(functional, Rows.at(X).with_state(near)))
-    shape = len(moments.mean), len(X), moments.mean.shape[1] // max(len(X), 1)
+    shape = len(moments.mean), len(X), count
     return tuple(latents_last(part.reshape(shape)) for part in (moments.mean, moments.variance))
 
 

@@ -118,7 +118,8 @@ def covariance_within(
 
 
 def _within(state: tuple, X: Array, near: Array) -> Array:
-    return jax.vmap(functools.partial(_between, *state))(X, near)[:, 0]
+    basis, posterior = state
+    return jax.vmap(functools.partial(_between, basis, posterior))(X, near)[:, 0]
 
 
 def _factor(latent: LatentGaussian) -> Cholesky:

@@ -63,9 +63,8 @@ class ExactPosterior(AbstractRowPosterior):
     @staticmethod
     def before(model: PyTree, data: Dataset) -> "ExactPosterior":
         """The prior of `model`, on inputs like those of `data`: its one row says nothing."""
-        q = ExactPosterior(
-            model, np.zeros((1, data.X.shape[1])), *np.zeros((2, 1, 1)), np.zeros(())
-        )
+        X, zero = np.zeros((1, data.X.shape[1])), np.zeros((1, 1))
+        q = ExactPosterior(model, X, zero, zero, np.zeros(()))
         return q.for_data(data)
 
     def _factorised(self) -> tuple[Basis, Posterior]:

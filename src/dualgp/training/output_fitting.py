@@ -92,5 +92,6 @@ def _standardising(data: Dataset) -> Stacking:
     shifted = np.nan_to_num(y - first)  # Exactly zero for a constant output.
     centre = np.average(shifted, axis=0, weights=weights)
     spread = np.sqrt(np.average((shifted - centre) ** 2, axis=0, weights=weights))
-    spread = np.where(spread > 0, spread, np.where(first != 0, np.abs(first), 1.0))
+    if not spread.all():  # Its evidence would grow without limit, at the others' expense.
+        raise ValueError(f"Output {spread.argmin()} of y never varies. Drop it.")
     return stacking._replace(centre=tuple((first + centre).tolist()), spread=tuple(spread.tolist()))
