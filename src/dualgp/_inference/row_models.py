@@ -75,7 +75,9 @@ class Neighbourhoods:
 
     def __init__(self, data: Dataset, num_neighbours: int, num_inducing: int, tolerance: float):
         """A sample of `S` rows costs about `2 / S` nats a row, which must be within `tolerance`."""
-        self.sample_size = max(_LEAST_SAMPLED, int(2 / max(tolerance, 2 / _MOST_SAMPLED)))
+        size = max(_LEAST_SAMPLED, int(2 / max(tolerance, 2 / _MOST_SAMPLED)))
+        # Leaving out under a third of the rows would save too little to be worth its error.
+        self.sample_size = size if data.n > 1.5 * size else data.n
         self.tolerance = tolerance
         self.data, self.X = data, np.asarray(data.X, float)
         self.order = random_order(self.X, np.asarray(data.y, float))

@@ -7,6 +7,7 @@ from dualgp._local.neighbours import coordinates, groups_of, reference_rows
 from dualgp._local.search import GroupedSpace
 from dualgp.gps import Prior
 from dualgp.inducing import centres_in
+from dualgp.kernels.columns import columns_as
 
 _CLUSTERED_ROWS = 4096
 
@@ -47,13 +48,20 @@ class Layout:
         self.X, self.order = X, order
         self.can_average = not any(kernel._roles(X.shape[1]) for kernel in prior.kernels)
         points = np.asarray(coordinates(prior, reference_rows(X), X))[order]
-        self.space = GroupedSpace(points, len(groups_of(prior.kernels, X.shape[1])))
+        groups = groups_of(prior.kernels, X.shape[1])
+        self.offsets = set(groups) - set(columns_as(prior.kernels, X.shape[1], "output"))
+        self.space = GroupedSpace(points, len(groups))
 
     def inducing_inputs(self, count: int) -> Float[np.ndarray, "M D"]:
         sample = slice(max(_CLUSTERED_ROWS, 4 * count))
-        return centres_in(
-            self.space.points[sample], self.X[self.order[sample]], count, self.can_average
-        )
+        rows = self.X[self.order[sample]]
+        Z = centres_in(self.space.points[sample], rows, count, self.can_average)
+        for column in self.offsets:
+            levels, counts = np.unique(rows[:, column], return_counts=True)
+            # They cannot hold that many offsets. On one level, they differ by the rest alone.
+            if len(levels) > count:
+                Z[:, column] = levels[counts.argmax()]
+        return Z
 
     def blocks(self, ranks: Int[np.ndarray, " S"], count: int) -> Int[np.ndarray, "S n"]:
         """For the rows at `ranks`: their nearest earlier rows, and then themselves."""

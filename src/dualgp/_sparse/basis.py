@@ -156,7 +156,7 @@ class Basis(eqx.Module):
     # A basis that also conditions each row on its neighbours replaces the rest.
 
     def project_functional(self, functional: AbstractFunctional, rows: Rows) -> Projection:
-        """As `project`, with the quantities of each of `rows` side by side."""
+        """As `project`, with the quantities of `functional` at each of `rows` side by side."""
         sparse = self.sparse
         cross, mean, variance = (
             part.reshape(*part.shape[:-2], -1)

@@ -26,7 +26,7 @@ from dualgp.likelihoods import AbstractLikelihood
 from dualgp.likelihoods.gaussian import StackedGaussian
 from dualgp.outputs.stacking import coregionalised, num_stacked
 from dualgp.prediction.fitted import AbstractFittedModel
-from dualgp.row_posteriors import ExactPosterior
+from dualgp.row_posteriors import ExactPosterior, NeighbourPosterior
 from dualgp.training import Progress, fit_exact, fit_neighbours
 from dualgp.training.endings import SHORT_RUN
 from dualgp.training.monitor import Monitor
@@ -216,7 +216,16 @@ class Job:
         known = 0.0 if data.noise_stddev is None else data.noise_stddev[found.order, 0] ** 2
         own = np.asarray((noise + known) / np.asarray(data.weights)[found.order])
         kind = EachOutput if num_stacked(self.likelihood) else ErrorBars
-        return kind.chosen(found.errors, (found.inflation - 1) * own + noise, q.prior, X)
+        inflation = found.inflation * (1 + _doubt_about_inducing_values(q) / len(X))
+        return kind.chosen(found.errors, (inflation - 1) * own + noise, q.prior, X)
+
+
+def _doubt_about_inducing_values(q: AbstractFittedModel) -> float:
+    """What it adds to the rows' variances, in units of each: an innovation takes them as known."""
+    if not isinstance(q, NeighbourPosterior):
+        return 0.0
+    precisions = np.linalg.eigvalsh(np.asarray(unwrapped(q.site_matrix)))
+    return float(np.sum(precisions / (1 + precisions)))
 
 
 def num_alone(likelihood: AbstractLikelihood) -> int:
