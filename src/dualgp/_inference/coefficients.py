@@ -19,7 +19,7 @@ from dualgp._numerics.jit import compiled
 from dualgp._numerics.linalg import cholesky, matmul, symmetric_matmul
 from dualgp._sparse.basis import Basis, Design, Projection, SparseModel
 from dualgp._sparse.posterior import Moments, Posterior
-from dualgp._sparse.terms import Variational
+from dualgp._sparse.terms import elbo_slope
 from dualgp.likelihoods import AbstractLikelihood
 from dualgp.mean_functions import Linear
 from dualgp.objectives.bounds import require_full_data
@@ -170,7 +170,7 @@ def _information(q: AbstractFittedModel, data: Dataset, centre: Vector) -> Float
 
 def _sites(likelihood: AbstractLikelihood, rows: Rows, moments: Moments) -> tuple[Array, Array]:
     """How far each row's target lies beyond its latent mean, and the root of its precision."""
-    slope = jax.grad(lambda at: rows.weight @ Variational()(likelihood, rows, at))(moments)
+    slope = elbo_slope(likelihood, rows, rows.weight, moments)
     precision = jnp.maximum(-2 * slope.variance, 1e-100)
     return slope.mean / precision, jnp.sqrt(precision)
 

@@ -16,7 +16,7 @@ from dualgp._numerics.arrays import is_traced
 from dualgp._numerics.jit import compiled
 from dualgp._sparse.basis import Basis, Design, Projection
 from dualgp._sparse.posterior import Posterior
-from dualgp._sparse.terms import Variational
+from dualgp._sparse.terms import elbo_slope
 from dualgp.likelihoods import Predictive
 from dualgp.objectives.bounds import require_full_data
 from dualgp.outputs import CorrelatedOutputs
@@ -131,7 +131,7 @@ def _of_family(basis: Basis, posterior: Posterior, data: Dataset) -> tuple[Array
 
     def visit(rows: Rows, projection: Projection) -> tuple:
         moments, (weight, offset) = posterior.marginals(projection), (rows.state, rows.offset)
-        slope = jax.grad(lambda at: weight @ Variational()(design.likelihood, rows, at))(moments)
+        slope = elbo_slope(design.likelihood, rows, weight, moments)
         mean, explained = without_site(
             moments.mean,
             moments.variance - moments.residual,

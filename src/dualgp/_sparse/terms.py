@@ -51,6 +51,13 @@ class Variational(AbstractRowTerm):
         return likelihood.expected_log_likelihood(rows.y, moments.mean.T, moments.variance.T)
 
 
+def elbo_slope(
+    likelihood: AbstractLikelihood, rows: Rows, weight: Array, moments: Moments
+) -> Moments:
+    """The gradient of the rows' weighted expected log likelihood in their `moments`."""
+    return jax.grad(lambda at: weight @ Variational()(likelihood, rows, at))(moments)
+
+
 class Collapsed(Variational):
     """Titsias (2009): the ELBO at the best `q(u)` for Gaussian noise, whatever `q(u)` is given."""
 

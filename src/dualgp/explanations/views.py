@@ -126,9 +126,13 @@ class AbstractView(abc.ABC):
 
     def sample(self, count: int) -> Columns:
         """`count` rows from all over the table, by their weights and whatever their order."""
-        X = self.encoded(self.columns)
-        rows = self._spread_along(X @ np.cos(1.0 + np.arange(X.shape[1])), self.weights, count)
+        rows = self._spread_along(self._positions, self.weights, count)
         return [column[rows] for column in self.columns]
+
+    @functools.cached_property
+    def _positions(self) -> Float[np.ndarray, " N"]:
+        X = self.encoded(self.columns)
+        return X @ np.cos(1.0 + np.arange(X.shape[1]))
 
     @staticmethod
     def _spread_along(values: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
